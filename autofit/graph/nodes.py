@@ -1,0 +1,123 @@
+"""Operators, values and nodes."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, Hashable, Iterable, Mapping, NamedTuple, Sequence, Tuple
+
+import numpy as np
+
+Shape = Tuple[int, ...]
+
+
+@functools.lru_cache(maxsize=4096)
+def _literal(text: str) -> Any:
+    try:
+        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+    except (ValueError, SyntaxError):
+        return text
+
+
+class Operator:
+    """One of MXNet's operators under its registered name, with its attributes as text."""
+
+    __slots__ = ("attrs", "name")
+
+    def __init__(self, name: str, attrs: Mapping[str, Any] | None = None) -> None:
+        self.name = name
+        self.attrs = {key: str(value) for key, value in (attrs or {}).items()}
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An attribute as a Python value. "None" counts as absent. A flag may be 0 or 1, and a tuple a list."""
+        value = _literal(self.attrs[name]) if name in self.attrs else None
+        return default if value is None else value
+
+    def with_attrs(self, **changes: Any) -> Operator:
+        return Operator(self.name, {**self.attrs, **changes})
+
+    def __repr__(self) -> str:
+        return f"{self.name}({', '.join(f'{key}={value}' for key, value in self.attrs.items())})"
+
+
+class Spec(NamedTuple):
+    """All that is known of an array without its contents."""
+
+    shape: Shape
+    dtype: np.dtype
+    device: str = "cpu(0)"
+    stype: str = "default"
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Compiled(NamedTuple):
+    """The call of a hybridized block in which plain Gluon would run a node."""
+
+    number: int
+    is_static: bool
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    spec: Spec
+    node: Node | None = None  # None for a leaf: an input, a parameter, or something computed earlier
+    requires_grad: bool = False  # a gradient that arrives here goes on to some variable
+    name: str = ""  # of the parameter, if it is one
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.spec.nbytes
+
+    def __repr__(self) -> str:
+        return f"{self.name or (self.node.op.name if self.node else 'leaf')}{self.shape}"
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    op: Operator
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...] = ()  # the visible ones
+    recording: bool = True
+    training: bool = True
+    block: str = ""
+    compiled: Compiled | None = None
+    is_view: bool = False  # the script made it with `reshape`, `detach` or a contiguous index, so it owns no memory
+    origin: Hashable = None  # finds the traced call in each step that has this graph
+
+    def __repr__(self) -> str:
+        return f"{self.op.name}({', '.join(map(repr, self.inputs))})"
+
+    def on(self, inputs: Sequence[Value], specs: Sequence[Spec] | None = None, op: Operator | None = None) -> Node:
+        """A node like this one, with outputs of its own."""
+        marks = self.recording, self.training, self.block, self.compiled, self.is_view, self.origin
+        node = Node(op or self.op, tuple(inputs), (), *marks)
+        node.outputs = tuple(
+            Value(spec, node, like.requires_grad)
+            for like, spec in zip(self.outputs, specs or [each.spec for each in self.outputs])
+        )
+        return node
+
+
+def inputs_of(nodes: Sequence[Node]) -> list[Value]:
+    """What the nodes read and do not make."""
+    inside = set(nodes)
+    return list(dict.fromkeys(value for node in nodes for value in node.inputs if value.node not in inside))
+
+
+def ancestors(values: Iterable[Value]) -> set[Node]:
+    found: set[Node] = set()
+    waiting = [value.node for value in values]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += [value.node for value in node.inputs]
+    return found

@@ -1,0 +1,88 @@
+"""Running one of MXNet's operators by name, past every patch, and inferring what it would give."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import io
+import json
+import warnings
+from typing import Any, Mapping, Sequence
+
+import mxnet as mx
+import numpy as np
+from mxnet.base import _LIB, c_str, check_call
+from mxnet.ndarray import NDArray
+from mxnet.ndarray._internal import _imperative_invoke
+from mxnet.symbol._internal import _symbol_creator
+
+from ..graph.nodes import Operator, Shape
+from .graphs import symbol_json
+
+
+@functools.lru_cache(maxsize=None)
+def operator_name(handle: int) -> str:
+    name = ctypes.c_char_p()
+    check_call(_LIB.MXSymbolGetAtomicSymbolName(ctypes.c_void_p(handle), ctypes.byref(name)))
+    return (name.value or b"").decode()
+
+
+@functools.lru_cache(maxsize=None)
+def operator_handle(name: str) -> int:
+    handle = ctypes.c_void_p()
+    check_call(_LIB.NNGetOpHandle(c_str(name), ctypes.byref(handle)))
+    return handle.value or 0
+
+
+_LIST_FLAG = (False,) * (mx.__version__ >= "1.7")  # `output_is_list`
+
+
+def invoke(op: Operator, inputs: Sequence[NDArray], out: Any = None) -> list[NDArray]:
+    """The operator's visible outputs, as classic NDArrays."""
+    attrs = op.attrs
+    made = _imperative_invoke(operator_handle(op.name), inputs, list(attrs), attrs.values(), out, False, *_LIST_FLAG)
+    return made if isinstance(made, list) else [made]
+
+
+def symbol_of(op: Operator, input_count: int) -> mx.sym.Symbol:
+    """The operator on variables named "0", "1" and so on."""
+    with mx.AttrScope():
+        variables = [mx.sym.var(str(at)) for at in range(input_count)]
+    keys, values = list(op.attrs), list(op.attrs.values())
+    return _symbol_creator(operator_handle(op.name), variables, None, keys, values, op.name, False, *_LIST_FLAG)
+
+
+def _is_known(shape: Shape | None) -> bool:
+    if mx.util.is_np_shape():
+        return shape is not None and all(size > 0 for size in shape)
+    return bool(shape) and all(size > 0 for size in shape or ())
+
+
+def infer(symbol: mx.sym.Symbol, known: Mapping[str, tuple[Shape, np.dtype]]) -> list[tuple[Shape, np.dtype]] | None:
+    """The shapes and types of the outputs; None if they depend on the data. Raises MXNet's error if shapes clash."""
+    names = symbol.list_inputs()
+    if not known.keys() >= set(names):
+        return None
+    # MXNet prints the shapes of all arguments before it raises.
+    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        warnings.simplefilter("ignore")
+        shapes = symbol.infer_shape_partial(**{name: known[name][0] for name in names})[1]
+        try:
+            dtypes = symbol.infer_type_partial(**{name: known[name][1] for name in names})[1]
+        except (mx.MXNetError, KeyError, TypeError):
+            return None
+    if not shapes or not dtypes or not all(map(_is_known, shapes)) or any(dtype is None for dtype in dtypes):
+        return None
+    return [(tuple(shape), np.dtype(dtype)) for shape, dtype in zip(shapes, dtypes)]
+
+
+def compiled_alone(node: Mapping[str, Any]) -> mx.nd.CachedOp:
+    """One node of a symbol's JSON as a compiled graph: the only way to run a loop or a branch with its body."""
+    count = len(node["inputs"])
+    nodes = [{"op": "null", "name": str(at), "inputs": []} for at in range(count)]
+    nodes.append({**node, "inputs": [[at, 0, 0] for at in range(count)]})
+    heads = [[count, at, 0] for at in range(int(node["attrs"]["num_outputs"]))]
+    graph = {"nodes": nodes, "arg_nodes": list(range(count)), "heads": heads}
+    version = {"attrs": symbol_json(mx.sym.var("x"))["attrs"]}
+    return mx.nd.CachedOp(mx.sym.load_json(json.dumps({**graph, **version})))
