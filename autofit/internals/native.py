@@ -9,6 +9,7 @@ does, goes without the cures.
 from __future__ import annotations
 
 import collections
+import contextlib
 import ctypes
 import functools
 import operator
@@ -184,3 +185,30 @@ def graph_node(array: mx.nd.NDArray) -> GraphNode:
     node, control_block, output = (c_size_t * 3).from_address(array.handle.value + _GRAPH_ENTRY_OFFSET)
     holders = c_int.from_address(control_block + ctypes.sizeof(c_void_p)).value if node else 0
     return GraphNode(node, output & 0xFFFFFFFF, holders)
+
+
+def knows_graph_nodes() -> bool:
+    return True
+
+
+def storage_id(handle: int) -> int:
+    """Equal for arrays that share memory, and different for other living arrays."""
+    return c_size_t.from_address(handle).value
+
+
+def can_unbulk() -> bool:
+    return _EXPORTED
+
+
+@contextlib.contextmanager
+def unbulked_backward() -> Iterator[None]:
+    """Backward passes push their operators one by one, so each array is freed after its last use."""
+    if not can_unbulk():
+        yield
+        return
+    size = c_int.from_address(_singleton("Imperative") + 24)
+    before, size.value = size.value, 0
+    try:
+        yield
+    finally:
+        size.value = before
