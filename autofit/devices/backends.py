@@ -1,0 +1,44 @@
+"""A device's `Backend`, from MXNet's build and the variables that it reads."""
+
+from __future__ import annotations
+
+import functools
+import os
+from pathlib import Path
+
+import mxnet as mx
+
+from ..graph.memory import Backend
+
+FEATURES = frozenset(feature.name for feature in mx.runtime.feature_list() if feature.enabled)
+
+
+def _setting(name: str, default: int) -> int:
+    text = os.environ.get(name, "").strip()
+    return int(text) if text.isdigit() else default
+
+
+@functools.lru_cache(maxsize=None)
+def _channel_blocks() -> tuple[int, ...]:
+    is_allowed = os.environ.get("DNNL_MAX_CPU_ISA", "ALL").startswith(("ALL", "AVX512"))
+    return (16, 8) if is_allowed and "avx512f" in Path("/proc/cpuinfo").read_text() else (8,)
+
+
+def backend_of(ctx: mx.Context) -> Backend:
+    if ctx.device_type == "gpu":
+        return Backend(
+            gpu=True,
+            mkldnn=False,
+            workspace_copies=_setting("MXNET_GPU_TEMP_COPY", 1),
+            pool=os.environ.get("MXNET_GPU_MEM_POOL_TYPE", Backend.pool),
+            page=_setting("MXNET_GPU_MEM_POOL_PAGE_SIZE", Backend.page),
+            large_page=_setting("MXNET_GPU_MEM_LARGE_ALLOC_ROUND_SIZE", Backend.large_page),
+            linear_from=1 << _setting("MXNET_GPU_MEM_POOL_ROUND_LINEAR_CUTOFF", 24),
+        )
+    return Backend(
+        gpu=False,
+        mkldnn="MKLDNN" in FEATURES and _setting("MXNET_MKLDNN_ENABLED", 1) != 0,
+        workspace_copies=_setting("MXNET_CPU_TEMP_COPY", 4),
+        channel_blocks=_channel_blocks(),
+        mkldnn_rnn=_setting("MXNET_USE_MKLDNN_RNN", 1) != 0,
+    )

@@ -1,0 +1,11 @@
+"""What a row of nodes takes on one device, worked out from shapes alone.
+
+`program` writes the nodes out as the steps that MXNet would run, `costs` says what each takes beside its outputs, and
+`allocation` adds up what is alive at each step.
+"""
+
+from .backend import Backend
+from .footprints import Footprint, footprint, saved_bytes
+from .operators import saved_inputs, saves_outputs, work
+
+__all__ = ["Backend", "Footprint", "footprint", "saved_bytes", "saved_inputs", "saves_outputs", "work"]

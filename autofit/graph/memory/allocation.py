@@ -1,0 +1,121 @@
+"""MXNet's use of memory for a row of steps, as arithmetic.
+
+An array is allocated when first written, and freed when the engine has finished the bulk of operators that holds its
+last reader. A compiled graph also plans its buffers (`src/nnvm/plan_memory.cc`): a tensor takes over the buffer of a
+dead one of about its size.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from dataclasses import dataclass, field
+from typing import Callable, NamedTuple, Sequence
+
+_MATCH_RANGE = 16  # NNVM_EXEC_MATCH_RANGE
+BULK = 15  # MXNET_EXEC_BULK_EXEC_MAX_NODE_TRAIN
+
+
+@dataclass(eq=False)
+class Tensor:
+    nbytes: int
+    layout: int = 0
+    planned: bool = False  # by a compiled graph
+
+
+class Step(NamedTuple):
+    """One operator. A tensor that no step writes, such as a weight, is not counted."""
+
+    reads: Sequence[Tensor]
+    writes: Sequence[Tensor] = ()
+    overwrites: Tensor | None = (
+        None  # in a compiled graph it may become the first of `writes`, if nothing else needs it
+    )
+    is_view: bool = False  # and also if something does
+    temporary: int = 0
+
+
+@dataclass
+class Phase:
+    bulk: int
+    compiled: bool = False
+    is_static: bool = False  # with static_alloc, its buffers are never freed
+    steps: list[Step] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Buffer:
+    nbytes: int
+    first: int
+    last: int = 0
+
+
+class Timeline(NamedTuple):
+    peaks: list[int]  # during each phase
+    static: int
+
+
+def _plan(phase: Phase, start: int, last_read: dict[Tensor, int]) -> list[_Buffer]:
+    buffers: dict[Tensor, _Buffer] = {}
+    idle: list[tuple[int, int, _Buffer]] = []
+    serial = itertools.count()
+
+    def reused(nbytes: int) -> _Buffer | None:
+        at = bisect.bisect_left(idle, (nbytes,))
+        if at < len(idle) and idle[at][0] <= nbytes * _MATCH_RANGE:
+            return idle.pop(at)[2]
+        return idle.pop(at - 1)[2] if at and idle[at - 1][0] >= nbytes // _MATCH_RANGE else None
+
+    for now, step in enumerate(phase.steps, start):
+        source = step.overwrites
+        for tensor in step.writes:
+            if tensor.planned:
+                buffer = None
+                if source is not None and source in buffers and source.nbytes == tensor.nbytes:
+                    buffer = buffers[source] if step.is_view or buffers[source].last == now else None
+                buffer = buffers[tensor] = buffer or reused(tensor.nbytes) or _Buffer(0, now)
+                buffer.nbytes, buffer.last = max(buffer.nbytes, tensor.nbytes), max(buffer.last, last_read[tensor])
+            source = None
+        for buffer in dict.fromkeys(buffers[tensor] for tensor in (*step.reads, *step.writes) if tensor in buffers):
+            if buffer.last == now:
+                bisect.insort(idle, (buffer.nbytes, next(serial), buffer))
+    return list(dict.fromkeys(buffers.values()))
+
+
+def _ends_of_bulks(phases: Sequence[Phase]) -> list[int]:
+    """For each step, the last step of its bulk. A bulk runs on into the next phase, if that has bulks too."""
+    ends: list[int] = []
+    waiting = 0
+    for phase in phases:
+        for _ in phase.steps:
+            waiting += 1
+            if waiting >= phase.bulk:
+                ends += [len(ends) + waiting - 1] * waiting
+                waiting = 0
+    return ends + [len(ends) + waiting - 1] * waiting
+
+
+def timeline(phases: Sequence[Phase], allocated: Callable[[int], int]) -> Timeline:
+    steps = [step for phase in phases for step in phase.steps]
+    last_read = {tensor: now for now, step in enumerate(steps) for tensor in (*step.writes, *step.reads)}
+    starts = [0, *itertools.accumulate(len(phase.steps) for phase in phases)]
+    freed_after = _ends_of_bulks(phases)
+    change, static = [0] * (len(steps) + 1), 0
+    lives = [
+        (each.nbytes, now, last_read[each])
+        for now, step in enumerate(steps)
+        for each in step.writes
+        if not each.planned
+    ]
+    for phase, start in zip(phases, starts):
+        buffers = _plan(phase, start, last_read) if phase.compiled else []
+        if phase.is_static:
+            static += sum(allocated(buffer.nbytes) for buffer in buffers)
+        else:
+            lives += [(buffer.nbytes, buffer.first, buffer.last) for buffer in buffers]
+    for nbytes, first, last in lives:
+        nbytes = allocated(nbytes)
+        change[first] += nbytes
+        change[freed_after[last] + 1] -= nbytes
+    during = [static + alive + step.temporary for alive, step in zip(itertools.accumulate(change), steps)]
+    return Timeline([max(during[start:stop], default=0) for start, stop in zip(starts, starts[1:])], static)

@@ -1,0 +1,39 @@
+"""The facts about a device and its build of MXNet that decide how much memory an operator takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Callable
+
+from ...sizes import KIB, MIB
+from ..nodes import Node
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Backend:
+    gpu: bool
+    mkldnn: bool
+    backward_bulk: int = 1  # operators that the engine runs as one, freeing nothing in between
+    workspace_copies: int = 1  # that plain Gluon uses in turn
+    channel_blocks: tuple[int, ...] = (8,)  # of MKLDNN's kernels, the preferred one first
+    mkldnn_rnn: bool = True
+    pool: str = "Naive"  # this and the next three are `src/storage/pooled_storage_manager.h`'s
+    page: int = 4 * KIB
+    large_page: int = 2 * MIB
+    linear_from: int = 16 * MIB
+    # A node's workspace in forward (False) or backward (True), where a trial has shown it. None leaves it to the model.
+    measured_workspace: Callable[[Node, bool], int | None] | None = None
+
+    def allocated(self, nbytes: int) -> int:
+        """What the allocator takes for one array."""
+        if not self.gpu or not nbytes or self.pool == "Unpooled":
+            return nbytes
+        if self.pool == "Round":
+            power = max(self.page, 1 << (nbytes - 1).bit_length())
+            return power if power <= self.linear_from else round_up(nbytes, self.linear_from)
+        nbytes = round_up(nbytes, self.page)
+        return nbytes if nbytes <= self.large_page else round_up(nbytes, self.large_page)
