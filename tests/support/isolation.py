@@ -4,6 +4,7 @@ Each process is forked from a server that has imported MXNet and run nothing, wh
 """
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import multiprocessing
@@ -13,6 +14,7 @@ import resource
 import signal
 import sys
 import tempfile
+import threading
 import traceback
 from unittest import mock
 
@@ -31,19 +33,10 @@ class Crashed(Exception):
         self.status = status
 
 
-@functools.lru_cache(maxsize=None)
-def _server():
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["mxnet"])
-    with mock.patch.dict(os.environ, LD_PRELOAD=memcap.library()):
-        multiprocessing.forkserver.ensure_running()
-    return context
-
-
-def _serve(pipe, function, args, kwargs, seconds, cache):
+def _serve(pipe, function, args, kwargs, seconds, cache, address_space):
     signal.alarm(seconds)
     if resource.getrlimit(resource.RLIMIT_AS)[1] == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE, ADDRESS_SPACE))
+        resource.setrlimit(resource.RLIMIT_AS, (address_space, address_space))
     os.environ["XDG_CACHE_HOME"] = cache
     try:
         pipe.send((True, function(*args, **kwargs)))
@@ -57,20 +50,48 @@ def _serve(pipe, function, args, kwargs, seconds, cache):
     ctypes.CDLL(None).exit(0)  # unlike multiprocessing's own exit, runs MXNet's destructors, where damage shows
 
 
+class Server:
+    """A fork server with its own environment. multiprocessing knows only one, so each stands in for that in turn."""
+
+    _turn = threading.Lock()
+
+    def __init__(self, environment, address_space, first_on_path=()):
+        self._environment, self._address_space, self._first_on_path = environment, address_space, first_on_path
+        self._server = multiprocessing.forkserver.ForkServer()
+        self._server.set_forkserver_preload(["mxnet"])
+
+    def _start(self, *args):
+        process = multiprocessing.get_context("forkserver").Process(target=_serve, args=(*args, self._address_space))
+        with self._turn, contextlib.ExitStack() as stack:
+            stack.enter_context(mock.patch.dict(os.environ, self._environment))
+            stack.enter_context(mock.patch.object(sys, "path", [*self._first_on_path, *sys.path]))
+            connect = self._server.connect_to_new_process
+            stack.enter_context(mock.patch.object(multiprocessing.forkserver, "connect_to_new_process", connect))
+            process.start()
+        return process
+
+    def run(self, function, args, kwargs, seconds, cache):
+        with tempfile.TemporaryDirectory() as empty:
+            ours, theirs = multiprocessing.Pipe(duplex=False)
+            process = self._start(theirs, function, args, kwargs, seconds, str(cache or empty))
+            theirs.close()
+            try:
+                returned, value = ours.recv()
+            except EOFError:
+                returned, value = True, None
+            process.join()
+        if not returned:
+            raise AssertionError(f"the isolated process raised:\n{value}")
+        if process.exitcode:
+            raise Crashed(process.exitcode)
+        return value
+
+
+@functools.lru_cache(maxsize=None)
+def _server():
+    return Server({"LD_PRELOAD": memcap.library()}, ADDRESS_SPACE)
+
+
 def isolated(function, *args, seconds=240, cache=None, **kwargs):
     """`function(*args, **kwargs)`, in a fresh process with an empty cache folder unless one is given."""
-    with tempfile.TemporaryDirectory() as empty:
-        ours, theirs = _server().Pipe(duplex=False)
-        process = _server().Process(target=_serve, args=(theirs, function, args, kwargs, seconds, str(cache or empty)))
-        process.start()
-        theirs.close()
-        try:
-            returned, value = ours.recv()
-        except EOFError:
-            returned, value = True, None
-        process.join()
-    if not returned:
-        raise AssertionError(f"the isolated process raised:\n{value}")
-    if process.exitcode:
-        raise Crashed(process.exitcode)
-    return value
+    return _server().run(function, args, kwargs, seconds, cache)
