@@ -1,0 +1,68 @@
+"""How each operator runs on part of the rows. An operator with no rule runs whole, which is never wrong.
+
+A Split promises values and gradients for any unequal parts, down to one row: the parts' outputs join to the whole
+result, the gradients of cut inputs join, and those of uncut inputs add up. So a rule in doubt gives None.
+Live BatchNorm and dropout's masks are the exceptions: their rules say where the rows lie, and leave the rest to
+the caller.
+"""
+
+from __future__ import annotations
+
+from ...graph.nodes import Node
+from ..rows import Rows, Split
+from . import elementwise, indexing, layers, products, reductions, shapes
+from .attributes import UnreadableAttribute
+from .axes import Rule, value_at
+from .shape_inputs import without_shape_inputs
+
+__all__ = ["RULES", "split_for_output", "split_from_input", "without_shape_inputs"]
+
+RULES: dict[str, Rule] = {
+    name: rule
+    for family in (elementwise, shapes, indexing, reductions, products, layers)
+    for names, rule in family.RULES.items()
+    for name in names.split()
+}
+
+
+def split_from_input(node: Node, position: int, rows: Rows) -> Split | None:
+    """How the node runs in parts when that input is cut by `rows`."""
+    return _split(node, position, rows)
+
+
+def split_for_output(node: Node, position: int, rows: Rows) -> Split | None:
+    """How the node runs in parts so that that output comes cut by `rows`. It may cut no input at all."""
+    return _split(node, len(node.inputs) + position, rows)
+
+
+def _split(node: Node, at: int, rows: Rows) -> Split | None:
+    rule, values = RULES.get(node.op.name), (*node.inputs, *node.outputs)
+    # Attributes give 0 meanings of its own, so an empty array's shape cannot be spelled out.
+    if rule is None or not _factors(node, at, rows) or any(0 in value.shape for value in values):
+        return None
+    try:
+        split = rule(node, at, rows)
+    except UnreadableAttribute:
+        return None
+    if split is None:
+        return None
+    cuts = (*split.inputs, *split.outputs)
+    is_sound = all(
+        cut is None or (_factors(node, each, cut) and _can_cut(node, each, cut)) for each, cut in enumerate(cuts)
+    )
+    return split if is_sound and cuts[at] == rows else None
+
+
+def _factors(node: Node, at: int, rows: Rows) -> bool:
+    shape = value_at(node, at).shape
+    return 0 <= rows.axis < len(shape) and rows.outer > 0 and shape[rows.axis] % (rows.outer * rows.count) == 0
+
+
+def _can_cut(node: Node, at: int, rows: Rows) -> bool:
+    """MXNet slices one kind of sparse array in one way: a csr matrix by a run of its rows."""
+    stype = value_at(node, at).spec.stype
+    if stype == "default":
+        return True
+    if (stype, at, rows.axis, rows.outer) != ("csr", 0, 0, 1):
+        return False
+    return node.op.name in ("dot", "FullyConnected")
