@@ -5,11 +5,26 @@ from __future__ import annotations
 import re
 
 _NO_MEMORY = re.compile(
-    r"Failed to allocate CPU Memory|AlignedMallocPitch failed|out of memory|_STATUS_ALLOC(ATION)?_FAILED|std::bad_alloc"
-    r"|Failed to find any [\w-]+ (de)?convolution algorithm"
-    r"|could not (create|execute) a (primitive|memory)(?! descriptor)|can't alloc"
+    "|".join(
+        [
+            # The host: arrays, mshadow's buffers, the engine's object pool, shared memory, and C++ itself.
+            r"Failed to allocate CPU Memory|AlignedMallocPitch failed|: Allocation failed",
+            r"failed with error Cannot allocate memory|std::bad_alloc",
+            # CUDA's own words, after any of MXNet's prefixes. One operator's help, quoted in errors, has them too.
+            r"(?<!if you face )out of memory",
+            r"_STATUS_ALLOC(ATION)?_FAILED|NVRTC_ERROR_OUT_OF_MEMORY",
+            # Some checks print only the status's number.
+            r"(cudaSuccess|CUFFT_SUCCESS) \(2 vs\. 0\)|CU(BLAS_STATUS_SUCCESS \(3|RAND_STATUS_SUCCESS \(102) vs\. 0\)",
+            r"CU(SOLVER|DNN)_STATUS_SUCCESS \(2 vs\. 0\)",
+            # Autotuning tries the algorithms in the free memory. Without it ("Failed to get"), memory plays no part.
+            r"Failed to find any [\w-]+ (de)?convolution algorithm",
+            # MKLDNN does not say why. Unlike a descriptor or an attribute, these fail for want of memory alone.
+            r"could not (create|execute) a (primitive|memory)(?! descriptor)|can't alloc",
+        ]
+    )
 )
+_NOT_THE_POOLS_RETRY = "cudaMalloc failed: "  # the pools retry when memory is short, and say this of all else
 
 
 def reports_no_memory(text: str) -> bool:
-    return bool(_NO_MEMORY.search(text)) and "cudaMalloc failed: " not in text
+    return bool(_NO_MEMORY.search(text)) and _NOT_THE_POOLS_RETRY not in text
