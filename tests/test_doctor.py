@@ -1,8 +1,11 @@
 """`autofit doctor` on installations that are broken on purpose, each put ahead of the real one."""
 
+import contextlib
+import io
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import mxnet as mx
 import pynvml
@@ -13,7 +16,8 @@ from autofit.doctor import facts
 from autofit.doctor.diagnosis import diagnose
 from autofit.doctor.facts import Facts, Mxnet
 from autofit.sizes import GIB
-from tests.support.gpu_pool import GpuPool, plug_in
+from tests.support import simgpu
+from tests.support.card import on_card, others_hold
 
 
 @pytest.fixture
@@ -75,16 +79,41 @@ def test_all_missing_libraries_are_named_at_once(site, capsys):
     assert all(cure in out for cure in ("nvidia-cudnn-cu11<9", "nvidia-nccl-cu11", "--gpus all", "needs libodd.so.1"))
 
 
+def doctor_on_a_busy_card(site, capability):
+    sys.path[:] = [site, *(folder for folder in sys.path if folder != str(simgpu.SITE))]
+    mx.context.gpu_memory_info(0)  # takes the context
+    others_hold(GIB)
+    with mock.patch.object(pynvml, "nvmlDeviceGetCudaComputeCapability", lambda handle: capability):
+        return doctor()
+
+
+def doctor():
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        return main(["doctor"]), out.getvalue()
+
+
+def test_the_gpu_wheel_passes_every_probe():
+    _, out = on_card(doctor)
+    assert "CUDA, CUDNN" in out and "Simulated GPU" in out
+    assert out.count("Problem:") == 1 and "installed over each other" in out  # the CPU wheel is on the path too
+
+
+def test_a_build_that_fails_a_probe(capsys, monkeypatch):
+    monkeypatch.setattr(facts, "_TRIAL", "import platform; platform.machine = lambda: 'aarch64'" + facts._TRIAL)
+    out = complaint(capsys)
+    assert "goes without" in out and "restarting the engine" in out and "share memory" not in out
+
+
 @pytest.mark.parametrize(
     ("wheel", "capability", "has_code"),
     [("cu112", (3, 7), False), ("cu112", (8, 9), True), ("cu112", (9, 0), False), ("cu102", (8, 0), False)],
 )
-def test_cards_their_holders_and_their_code(site, capsys, monkeypatch, wheel, capability, has_code):
+def test_cards_their_holders_and_their_code(site, wheel, capability, has_code):
     install(site, "raise OSError", **{f"mxnet_{wheel}": "1.9.1"})
-    plug_in(GpuPool(20 * GIB, others=3 * GIB), monkeypatch)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetCudaComputeCapability", lambda handle: capability)
-    out = complaint(capsys)
-    assert "holds 3 GiB" in out and "budget 16 GiB" in out
+    env = {"SIMGPU_CONTEXT_MIB": 3072}
+    status, out = on_card(doctor_on_a_busy_card, str(site), capability, mib=20 * 1024, env=env)
+    assert status == 1
+    assert "holds 3 GiB" in out and "budget 15 GiB" in out
     assert ("has no code for GPU 0" not in out) == has_code
 
 

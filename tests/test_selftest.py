@@ -9,11 +9,8 @@ import mxnet as mx
 import pytest
 
 from autofit.cli import main
-from autofit.devices import device_of
-from autofit.selftest import CHECKS, process, runner, scarcity
+from autofit.selftest import CHECKS, process, runner
 from autofit.selftest.workloads import MODES
-from autofit.sizes import GIB, MIB
-from tests.support.gpu_pool import GpuPool, plug_in
 from tests.support.isolation import isolated
 
 FAULTS = {  # for each check: what is broken, its replacement, and the complaint
@@ -117,15 +114,6 @@ def test_a_missing_gpu_is_not_replaced_by_the_cpu(monkeypatch):
     passed, text = process.verdict(runner.DEVICE, None)
     assert passed
     assert "cpu(0)" in text
-
-
-@pytest.mark.parametrize("kind", ["Naive", "Round", "Unpooled"])
-def test_the_model_of_a_card_is_filled_and_given_back(monkeypatch, kind):
-    pool = GpuPool(24 * GIB, kind, context=300 * MIB)
-    plug_in(pool, monkeypatch)
-    with scarcity._filled_card(mx.gpu(0), 500 * MIB):
-        assert 500 * MIB <= device_of(mx.gpu(0)).room() < 516 * MIB
-    assert (pool.live, pool.refusals) == (0, 0)
 
 
 def test_help_lists_the_checks_without_mxnet():

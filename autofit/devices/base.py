@@ -29,6 +29,11 @@ class Device(ABC):
     def model(self) -> str:
         """Names the hardware and the settings that change its use of memory, for the key of a remembered plan."""
 
+    @property
+    def reserve(self) -> int:
+        """The bytes that `room` leaves out for libraries, but that plain Gluon's arrays can take."""
+        return 0
+
     @abstractmethod
     def room(self) -> int:
         """The bytes that MXNet can still allocate, on top of its live arrays. The engine must be idle."""
@@ -40,10 +45,6 @@ class Device(ABC):
     @abstractmethod
     def grants(self, nbytes: int) -> bool:
         """False if the device would refuse this much more now. Asked at every step, so it must be cheap."""
-
-    def rounding(self, blocks: int, room: int) -> int:
-        """The part of `room` to leave unplanned, because the allocator rounds up each of so many arrays."""
-        return 0
 
     @abstractmethod
     def meter(self) -> ContextManager[Meter]:

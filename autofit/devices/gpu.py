@@ -7,7 +7,7 @@ can do without, so it skips the time when that holds the pool's lock, and is bel
 
 Limits: where NVML does not list this process (a container's process ids, MIG, MPS), other processes' allocations read
 as ours. The driver hands out memory in slabs, and the pools round, so small trials read as a staircase.
-Written from MXNet 1.9.1's `src/storage`, and tested against a model of that code.
+Written from MXNet 1.9.1's `src/storage`, and tested with that code on a simulated card.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from typing import Callable, Iterator, NamedTuple
 
 import mxnet as mx
 
-from ..internals import storage
+from ..internals import native, storage
 from ..sizes import MIB
 from . import nvidia
 from .base import Device, Meter
@@ -84,11 +84,15 @@ class Gpu(Device):
         name = self._card.name() if self._card else None
         return " ".join([name or "GPU", f"{self._memory().total} bytes", *settings])
 
+    @property
+    def reserve(self) -> int:
+        return nvidia.pool_reserve(self._memory().total)
+
     def _empty_pool(self) -> None:
         if not self._has_pool:
             # The first allocation creates the pool, and `empty_cache` fails without one. Running an operator also
             # creates the streams and library handles, whose memory must not count as room.
-            mx.nd.zeros(1, self._ctx)
+            native.workspaces(self._ctx)
             mx.nd.waitall()
             self._has_pool = True
         storage.empty_pool(self._ctx)
@@ -111,14 +115,6 @@ class Gpu(Device):
         if last is None or nbytes > last.room or free < last.free - _DRIFT:
             last = self._last_look = _Look(free, self.room())
         return nbytes <= last.room
-
-    def rounding(self, blocks: int, room: int) -> int:
-        """The most that rounding can add to a pass of so many arrays at a size not yet measured, beyond the reserve.
-
-        A block grows by less than one step, and to less than twice its size.
-        """
-        worst = min(blocks * max(_SLAB, nvidia.pool_step()), room // 2)
-        return max(0, worst - nvidia.pool_reserve(self._memory().total))
 
     def _held_by_this_process(self) -> int | None:
         return self._card.holders().get(os.getpid()) if self._card else None

@@ -88,6 +88,15 @@ def _versions(facts: Facts) -> Iterator[Problem]:
         yield Problem(f"MXNet {version} has another Gluon, which autofit does not support.", "Install MXNet 1.9.1.")
 
 
+def _build(facts: Facts) -> Iterator[Problem]:
+    if facts.mxnet.missing:
+        yield Problem(
+            f"autofit does not know the inside of this build, and goes without: {'; '.join(facts.mxnet.missing)}.",
+            "Training still fits, but set a memory_limit with room to spare, since a failed allocation may end the "
+            "process. The x86-64 wheels of MXNet 1.9.1 lack nothing.",
+        )
+
+
 def _gpus(facts: Facts) -> Iterator[Problem]:
     for wheel, card in itertools.product(facts.wheels, facts.cards):
         majors = next((majors for pattern, majors in _MAJORS.items() if re.fullmatch(pattern, wheel)), None)
@@ -109,4 +118,4 @@ def _gpus(facts: Facts) -> Iterator[Problem]:
 
 
 def diagnose(facts: Facts) -> list[Problem]:
-    return [*_import(facts), *_versions(facts), *_gpus(facts)]
+    return [*_import(facts), *_versions(facts), *_build(facts), *_gpus(facts)]

@@ -31,7 +31,8 @@ try:
     features = [feature.name for feature in feature_list() if feature.enabled]
 except ImportError:
     features = []
-print("\\n{_MARK}" + json.dumps([mx.__version__, features, mx.context.num_gpus()]), flush=True)
+from autofit.internals import layouts
+print("\\n{_MARK}" + json.dumps([mx.__version__, features, mx.context.num_gpus(), layouts.missing()]), flush=True)
 """
 
 
@@ -43,6 +44,7 @@ class Mxnet:
     features: tuple[str, ...] = ()
     gpus: int = 0
     failure: str | None = None
+    missing: tuple[str, ...] = ()  # what autofit cannot do on this build
 
 
 @dataclass(frozen=True)
@@ -81,8 +83,8 @@ def try_mxnet(seconds: float = TRIAL_SECONDS) -> Mxnet:
     except subprocess.TimeoutExpired:
         return Mxnet(failure=f"it did not finish within {seconds:g} s")
     if _MARK in done.stdout:
-        version, features, gpus = json.loads(done.stdout.split(_MARK)[1].splitlines()[0])
-        return Mxnet(version, tuple(features), gpus)
+        version, features, gpus, missing = json.loads(done.stdout.split(_MARK)[1].splitlines()[0])
+        return Mxnet(version, tuple(features), gpus, missing=tuple(missing))
     if done.returncode < 0:
         return Mxnet(failure=f"it crashed with {signal.Signals(-done.returncode).name}")
     errors = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", done.stderr, re.MULTILINE) or done.stderr.splitlines()

@@ -1,9 +1,8 @@
 """What MXNet's C++ can do and its Python cannot: free, forget or share workspaces, and restart the engine's threads.
 
 A failed allocation leaves a workspace pointing at freed memory, and MKLDNN keeps memory on the engine's threads for
-each shape that it has seen. Both are cured here through ctypes. The layouts mirror `include/mxnet/{engine,resource,
-storage,ndarray}.h` and `src/resource.cc` of 1.9.1, the last release. A build that hides its C++ symbols, as 1.6.0
-does, goes without the cures.
+each shape that it has seen. Both are cured here through ctypes. On a build that fails a probe of `layouts.py`, as
+1.6.0 does by hiding its C++ symbols, the functions that depend on it do nothing.
 """
 
 from __future__ import annotations
@@ -18,68 +17,47 @@ import sys
 import threading
 import time
 import weakref
-from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_int, c_int32, c_size_t, c_void_p
+from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_int, c_size_t, c_void_p
 from typing import Iterator, NamedTuple
 
 import mxnet as mx
-from mxnet.base import _LIB
+from mxnet.base import _LIB, check_call
+
+from . import layouts, storage
+from .layouts import Context, Handle, Resource, Workspace, knows_storage_ids, singleton, virtual
 
 GENERATOR_BYTES = 4_000_000  # mshadow::Random's buffer, one for each thread and device
-_EXPORTED = hasattr(_LIB, "_ZN5mxnet15ResourceManager3GetEv")
-_GRAPH_ENTRY_OFFSET = 88  # of NDArray::entry_, which starts with a shared_ptr
-_CPU_SPACE_OFFSET = 72  # of ResourceManagerImpl::cpu_space_, which points to a context and a vector of workspaces
-_TEMP_SPACE = 1  # ResourceRequest::kTempSpace
-_ENGINE_STOP, _ENGINE_START, _MANAGER_REQUEST, _STORAGE_DIRECT_FREE = 1, 2, 0, 3  # places in the virtual tables
+_ANY_STORAGE = -1
+_GRAPH_ENTRY_OFFSET = layouts.GRAPH_ENTRY_OFFSET
 
-
-class _Context(ctypes.Structure):
-    _fields_ = (("dev_type", c_int), ("dev_id", c_int32))
-
-
-class _Handle(ctypes.Structure):
-    _fields_ = (("dptr", c_void_p), ("size", c_size_t), ("ctx", _Context), ("shared_pid", c_int), ("shared_id", c_int))
-
-
-class _Workspace(ctypes.Structure):
-    _fields_ = (("ctx", _Context), ("on_device", _Handle), ("on_host", _Handle))
-
-
-class _Resource(ctypes.Structure):
-    _fields_ = (("request", c_int), ("var", c_void_p), ("id", c_int32), ("workspace", POINTER(_Workspace)))
-
-
-def _singleton(name: str) -> int:
-    getter = _LIB[f"_ZN5mxnet{len(name)}{name}3GetEv"]
-    getter.restype = c_void_p
-    return int(getter())
-
-
-def _virtual(instance: int, place: int) -> int:
-    return int(ctypes.cast(instance, POINTER(POINTER(c_void_p)))[0][place])
+knows_graph_nodes = layouts.knows_graph_nodes
+can_unbulk = layouts.knows_bulk_size
 
 
 class Workspaces:
     """The scratch buffers that operators use in turn. Each thread has its own set for each kind of device."""
 
     def __init__(self, ctx: mx.Context) -> None:
-        with mx.autograd.pause():
-            mx.nd.sum(mx.nd.zeros(1, ctx))  # creates the set, where a failure is still an exception and no abort
+        from ..graph.nodes import Operator
+        from .invoking import invoke  # which needs this module
+
+        with mx.autograd.pause():  # creates the set, where a failure is still an exception and no abort
+            invoke(Operator("sum", {}), invoke(Operator("_zeros", {"shape": "(1,)", "ctx": str(ctx)}), []))
         self._on_gpu = ctx.device_type == "gpu"
-        self._copies = self._find(ctx) if _EXPORTED else []
+        self._copies = self._find(ctx) if layouts.knows_workspaces() else []
         self._vector = None
         if self._copies and not self._on_gpu:
-            space = c_size_t.from_address(_singleton("ResourceManager") + _CPU_SPACE_OFFSET).value
-            self._vector = (c_size_t * 2).from_address(space + ctypes.sizeof(_Context))  # its begin and end
-            assert self._vector[0] == min(map(ctypes.addressof, self._copies))
+            space = c_size_t.from_address(singleton("ResourceManager") + layouts.CPU_SPACE_OFFSET).value
+            self._vector = (c_size_t * 2).from_address(space + ctypes.sizeof(Context))  # its begin and end
             self.use_one(_is_sharing)
 
     @staticmethod
-    def _find(ctx: mx.Context) -> list[_Workspace]:
-        manager = _singleton("ResourceManager")
-        request = CFUNCTYPE(_Resource, c_void_p, _Context, POINTER(c_int))(_virtual(manager, _MANAGER_REQUEST))
-        found: dict[int, _Workspace] = {}
+    def _find(ctx: mx.Context) -> list[Workspace]:
+        manager = singleton("ResourceManager")
+        request = CFUNCTYPE(Resource, c_void_p, Context, POINTER(c_int))(virtual(manager, layouts.MANAGER_REQUEST))
+        found: dict[int, Workspace] = {}
         while True:
-            resource = request(manager, _Context(ctx.device_typeid, ctx.device_id), c_int(_TEMP_SPACE))
+            resource = request(manager, Context(ctx.device_typeid, ctx.device_id), c_int(layouts.TEMP_SPACE))
             if resource.id in found:
                 return list(found.values())
             found[resource.id] = resource.workspace.contents
@@ -90,7 +68,7 @@ class Workspaces:
 
     def use_one(self, only_one: bool) -> None:
         if self._vector is not None:
-            self._vector[1] = self._vector[0] + (1 if only_one else self.copies) * ctypes.sizeof(_Workspace)
+            self._vector[1] = self._vector[0] + (1 if only_one else self.copies) * ctypes.sizeof(Workspace)
 
     def nbytes(self) -> int:
         return sum(copy.on_device.size + (0 if self._on_gpu else copy.on_host.size) for copy in self._copies)
@@ -99,14 +77,16 @@ class Workspaces:
         for copy in self._copies:
             for handle in (copy.on_device, copy.on_host):
                 if free:
-                    storage = _singleton("Storage")
-                    CFUNCTYPE(None, c_void_p, _Handle)(_virtual(storage, _STORAGE_DIRECT_FREE))(storage, handle)
+                    owner = singleton("Storage")
+                    CFUNCTYPE(None, c_void_p, Handle)(virtual(owner, layouts.STORAGE_DIRECT_FREE))(owner, handle)
                 handle.dptr, handle.size = None, 0
 
 
 _this_thread = threading.local()
 _of_living_threads: weakref.WeakSet[Workspaces] = weakref.WeakSet()
 _is_sharing = False
+_cards: set[mx.Context] = set()
+os.register_at_fork(after_in_child=_cards.clear)  # a child cannot use its parent's CUDA
 
 
 def workspaces(ctx: mx.Context) -> Workspaces:
@@ -116,6 +96,8 @@ def workspaces(ctx: mx.Context) -> Workspaces:
     if key not in known:
         known[key] = Workspaces(ctx)
         _of_living_threads.add(known[key])
+        if ctx.device_type == "gpu":
+            _cards.add(ctx)
     return known[key]
 
 
@@ -160,18 +142,33 @@ def restart_engine() -> None:
 
     With the threads go MKLDNN's caches and its half-submitted work, and CUDA's last error.
     """
-    if not _EXPORTED or _others_are_in_mxnet():
+    if not layouts.knows_engine() or _others_are_in_mxnet():
         return  # an operator pushed during the restart would be lost
-    engine = _singleton("Engine")
+    engine = singleton("Engine")
     # One C-level chain that never gives up the interpreter's lock, so that no Python thread can push meanwhile.
     chain: Iterator[object] = map(
         operator.methodcaller("__call__"),
         [
-            functools.partial(PYFUNCTYPE(None, c_void_p)(_virtual(engine, place)), engine)
-            for place in (_ENGINE_STOP, _ENGINE_START)
+            functools.partial(PYFUNCTYPE(None, c_void_p)(virtual(engine, place)), engine)
+            for place in (layouts.ENGINE_STOP, layouts.ENGINE_START)
         ],
     )
     collections.deque(chain, maxlen=0)
+    if _cards and hasattr(_LIB, "cudaGetLastError"):
+        _LIB.cudaGetLastError()  # this thread has its own, and runs the kernels itself under NaiveEngine
+    for ctx in list(_cards):
+        _start_workers(ctx)
+
+
+def _start_workers(ctx: mx.Context) -> None:
+    """A card's threads start with its next operator, and abort the process if cuBLAS or cuDNN then finds no memory.
+
+    So they take back what the old ones have just freed, before an array can. The task given to them needs no memory.
+    """
+    with contextlib.suppress(mx.MXNetError):  # no pool yet
+        storage.empty_pool(ctx)
+    nothing, where = ctypes.CDLL(None).getpid, Context(ctx.device_typeid, ctx.device_id)
+    check_call(_LIB["MXEnginePushSync"](nothing, None, None, ctypes.byref(where), None, 0, None, 0, None, 0, None))
 
 
 class GraphNode(NamedTuple):
@@ -181,34 +178,42 @@ class GraphNode(NamedTuple):
 
 
 def graph_node(array: mx.nd.NDArray) -> GraphNode:
-    """The array's node in a recorded graph. Zeros if it has none."""
+    """The array's node in a recorded graph. Zeros if it has none, and unless `knows_graph_nodes()`."""
+    if not knows_graph_nodes():
+        return GraphNode(0, 0, 0)
     node, control_block, output = (c_size_t * 3).from_address(array.handle.value + _GRAPH_ENTRY_OFFSET)
     holders = c_int.from_address(control_block + ctypes.sizeof(c_void_p)).value if node else 0
     return GraphNode(node, output & 0xFFFFFFFF, holders)
 
 
-def knows_graph_nodes() -> bool:
-    return True
-
-
 def storage_id(handle: int) -> int:
-    """Equal for arrays that share memory, and different for other living arrays."""
-    return c_size_t.from_address(handle).value
+    """Equal for arrays that share memory, and different for other living arrays. On an unknown build, equal for all."""
+    return c_size_t.from_address(handle).value if knows_storage_ids() else _ANY_STORAGE
 
 
-def can_unbulk() -> bool:
-    return _EXPORTED
+class _Unbulking:
+    """The bulk size is the whole process's, so it comes back when the last thread is done."""
+
+    lock = threading.Lock()
+    users = 0
+    size_before = 0
 
 
 @contextlib.contextmanager
 def unbulked_backward() -> Iterator[None]:
-    """Backward passes push their operators one by one, so each array is freed after its last use."""
+    """Backward passes push their operators one by one, so that each array is freed after its last use."""
     if not can_unbulk():
         yield
         return
-    size = c_int.from_address(_singleton("Imperative") + 24)
-    before, size.value = size.value, 0
+    size = c_int.from_address(singleton("Imperative") + layouts.BULK_SIZE_OFFSET)
+    with _Unbulking.lock:
+        if not _Unbulking.users:
+            _Unbulking.size_before, size.value = size.value, 0
+        _Unbulking.users += 1
     try:
         yield
     finally:
-        size.value = before
+        with _Unbulking.lock:
+            _Unbulking.users -= 1
+            if not _Unbulking.users:
+                size.value = _Unbulking.size_before

@@ -1,7 +1,7 @@
 """The lock of MXNet's GPU pools, which `Context.empty_cache` forgets to take.
 
 `waitall` is no substitute: the engine's threads free arrays just after it returns, and the script's threads at any
-time. The layout mirrors `include/mxnet/storage.h`. A build that hides its C++ symbols goes without the lock.
+time. A build that fails the probe in `layouts.py` goes without the lock.
 """
 
 from __future__ import annotations
@@ -17,8 +17,7 @@ from typing import Callable, Iterator
 import mxnet as mx
 from mxnet.base import _LIB, check_call
 
-_GET_STORAGE = "_ZN5mxnet7Storage3GetEv"
-_GPU_MUTEX_OFFSET = 48  # after the virtual table and the CPU's mutex
+from . import layouts
 
 _libc = ctypes.CDLL(None)
 _lock, _try_lock, _unlock = (
@@ -29,9 +28,7 @@ _empty_cache = PYFUNCTYPE(c_int, c_int, c_int)(("MXStorageEmptyCache", _LIB))
 
 @functools.lru_cache(maxsize=None)
 def _mutex() -> int | None:
-    if not hasattr(_LIB, _GET_STORAGE):
-        return None
-    return int(PYFUNCTYPE(c_void_p)((_GET_STORAGE, _LIB))()) + _GPU_MUTEX_OFFSET
+    return layouts.singleton("Storage") + layouts.GPU_MUTEX_OFFSET if layouts.knows_pool_lock() else None
 
 
 def _without_python(calls: Iterator[int]) -> list[int]:
