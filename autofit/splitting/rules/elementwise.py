@@ -26,7 +26,7 @@ def _where(node: Node) -> Iterable[Axes]:
 
 def _leaky_relu(node: Node) -> Iterable[Axes]:
     kind = node.op.get("act_type", "leaky")
-    if kind in ("leaky", "elu", "selu", "gelu") or (kind == "rrelu" and not node.training):
+    if kind in ("leaky", "elu", "selu", "gelu"):
         return in_place(node, all_but(node))
     if kind != "prelu":
         return ()

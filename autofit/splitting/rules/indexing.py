@@ -33,6 +33,8 @@ def _gather_nd(node: Node) -> Iterator[Axes]:
 
 def _sequence(node: Node) -> Iterator[Axes]:
     """`axis` is time, and the other of the first two is the batch."""
+    if node.op.name == "SequenceLast" and len(node.inputs) == 1:
+        return  # its backward takes the lengths from a workspace that it never fills
     time = attributes.axis(node.op, ndim(node), 0)
     if time < 2 <= ndim(node):
         lengths = [0] * (len(node.inputs) - 1)

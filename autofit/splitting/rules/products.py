@@ -30,6 +30,9 @@ def _batched(node: Node) -> Iterator[Axes]:
     row = len(result.shape) - 2
     if min(left, right) < 2 or attributes.axis(node.op, row + 2, -2) != row:
         return
+    # matmul's backward sums a broadcast operand as if the repeats came first, so it is right only when they do.
+    if any(value.shape[:-2] != result.shape[-len(value.shape) : -2] for value in node.inputs):
+        return
     for axis in range(row):
         yield Axes([broadcast_axis(value, result, axis) for value in node.inputs], [axis])
     yield Axes([left - 2 + attributes.flag(node.op, "transpose_a"), None], [row])

@@ -9,9 +9,9 @@ from ...graph.nodes import Node, Operator, Spec, Value
 
 def without_shape_inputs(node: Node) -> tuple[Operator, tuple[Value, ...]] | None:
     """An equivalent operator with the shape spelled out, and its inputs. None if there is none, or no need."""
-    if node.op.name not in _REWRITES:
+    if node.op.name not in REWRITES:
         return None
-    kept, rewrite = _REWRITES[node.op.name]
+    kept, rewrite = REWRITES[node.op.name]
     result, inputs = node.outputs[0].spec, node.inputs[:kept]
     # In attributes, an empty shape and a length of 0 mean other things.
     if not result.shape or 0 in result.shape:
@@ -50,7 +50,7 @@ def _bilinear_resize(op: Operator, result: Spec) -> Operator | None:
 
 
 # How many inputs stay, and the operator that takes them.
-_REWRITES: dict[str, tuple[int, Callable[[Operator, Spec], Operator | None]]] = {
+REWRITES: dict[str, tuple[int, Callable[[Operator, Spec], Operator | None]]] = {
     "reshape_like": (1, lambda op, result: Operator("Reshape", {"shape": result.shape})),
     "broadcast_like": (1, lambda op, result: Operator("broadcast_to", {"shape": result.shape})),
     "slice_like": (1, lambda op, result: Operator("slice", {"begin": (0,) * len(result.shape), "end": result.shape})),
