@@ -40,5 +40,6 @@ def backend_of(ctx: mx.Context) -> Backend:
         mkldnn="MKLDNN" in FEATURES and _setting("MXNET_MKLDNN_ENABLED", 1) != 0,
         workspace_copies=_setting("MXNET_CPU_TEMP_COPY", 4),
         channel_blocks=_channel_blocks(),
+        threads=_setting("OMP_NUM_THREADS", max(1, len(os.sched_getaffinity(0)) // 2)),  # MXNet takes one for each core
         mkldnn_rnn=_setting("MXNET_USE_MKLDNN_RNN", 1) != 0,
     )

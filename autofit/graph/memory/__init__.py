@@ -1,7 +1,7 @@
 """What a row of nodes takes on one device, worked out from shapes alone.
 
-`program` writes the nodes out as the steps that MXNet would run, `costs` says what each takes beside its outputs, and
-`allocation` adds up what is alive at each step.
+`forward` and `backward` write the nodes out as the steps that MXNet would run, `costs` says what each takes beside its
+outputs, and `allocation` adds up what is alive at each step.
 """
 
 from .backend import Backend

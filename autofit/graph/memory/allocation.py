@@ -33,6 +33,7 @@ class Step(NamedTuple):
     )
     is_view: bool = False  # and also if something does
     temporary: int = 0
+    is_queued: bool = False  # behind the last such step, for the workspace
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Phase:
     compiled: bool = False
     is_static: bool = False  # with static_alloc, its buffers are never freed
     steps: list[Step] = field(default_factory=list)
+    is_work: bool = True  # or only a moment at which tensors are still held
 
 
 @dataclass(eq=False)
@@ -95,6 +97,20 @@ def _ends_of_bulks(phases: Sequence[Phase]) -> list[int]:
     return ends + [len(ends) + waiting - 1] * waiting
 
 
+def in_order_of_readiness(steps: Sequence[Step]) -> list[Step]:
+    """The order in which the engine runs unbulked steps once Python is far ahead: each as soon as its inputs exist."""
+    made_at: dict[Tensor, int] = {}
+    times, queue = [], 0
+    for step in steps:
+        time = 1 + max([made_at.get(tensor, 0) for tensor in step.reads], default=0)
+        if step.is_queued:
+            time = queue = max(time, queue + 1)
+        for tensor in step.writes:
+            made_at[tensor] = time
+        times.append(time)
+    return [steps[at] for at in sorted(range(len(steps)), key=times.__getitem__)]
+
+
 def timeline(phases: Sequence[Phase], allocated: Callable[[int], int]) -> Timeline:
     steps = [step for phase in phases for step in phase.steps]
     last_read = {tensor: now for now, step in enumerate(steps) for tensor in (*step.writes, *step.reads)}
@@ -117,5 +133,8 @@ def timeline(phases: Sequence[Phase], allocated: Callable[[int], int]) -> Timeli
         nbytes = allocated(nbytes)
         change[first] += nbytes
         change[freed_after[last] + 1] -= nbytes
-    during = [static + alive + step.temporary for alive, step in zip(itertools.accumulate(change), steps)]
+    during = [
+        static + alive + (step.temporary and allocated(step.temporary))
+        for alive, step in zip(itertools.accumulate(change), steps)
+    ]
     return Timeline([max(during[start:stop], default=0) for start, stop in zip(starts, starts[1:])], static)

@@ -20,6 +20,7 @@ class Backend:
     backward_bulk: int = 1  # operators that the engine runs as one, freeing nothing in between
     workspace_copies: int = 1  # that plain Gluon uses in turn
     channel_blocks: tuple[int, ...] = (8,)  # of MKLDNN's kernels, the preferred one first
+    threads: int = 1  # OpenMP's, for which MKLDNN may keep buffers of their own
     mkldnn_rnn: bool = True
     pool: str = "Naive"  # this and the next three are `src/storage/pooled_storage_manager.h`'s
     page: int = 4 * KIB

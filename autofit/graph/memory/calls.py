@@ -7,7 +7,8 @@ from typing import NamedTuple, Sequence
 from ..nodes import Node
 
 # A layout is the size of MKLDNN's blocks of channels, or one of these.
-PLAIN, BLOCKS_FIRST, VIEW_OF_BLOCKS = 0, -1, -2
+PLAIN, BLOCKS_FIRST = 0, -1
+VIEW_OF_BLOCKS = -2  # every reader takes a plain copy
 
 
 class Array(NamedTuple):
@@ -36,4 +37,4 @@ class Cost(NamedTuple):
 
 def unless_in(layout: int, *arrays: Array) -> int:
     """The bytes that must be copied to have them all in one layout."""
-    return sum(array.nbytes for array in arrays if array.layout != layout)
+    return sum([array.nbytes for array in arrays if array.layout != layout])

@@ -2,47 +2,54 @@
 
 from __future__ import annotations
 
-import math
 from typing import Sequence
 
 from ..nodes import Node
-from . import mkldnn, recurrent
+from . import mkldnn
 from .backend import Backend
-from .calls import PLAIN, Array, Backward, Cost, unless_in
+from .calls import PLAIN, VIEW_OF_BLOCKS, Array, Backward, Cost, unless_in
+from .recurrent import reserve
+from .workspaces import hidden_outputs, workspace
 
 
-def _reserve(node: Node, backend: Backend, training: bool) -> recurrent.Reserve:
-    by_mkldnn = backend.mkldnn and backend.mkldnn_rnn
-    rule = (
-        recurrent.cudnn_reserve if backend.gpu else recurrent.mkldnn_reserve if by_mkldnn else recurrent.native_reserve
-    )
-    return rule(node, training)
+def _on_sparse(node: Node) -> Cost | None:
+    if not node.inputs or node.inputs[0].spec.stype != "csr":
+        return None
+    return Cost(temporary=0 if node.op.name == "dot" else node.inputs[0].nbytes)  # the others take a dense copy
 
 
-def _workspace(node: Node, backend: Backend, is_backward: bool) -> int:
-    if backend.measured_workspace and (measured := backend.measured_workspace(node, is_backward)) is not None:
-        return measured
-    if node.op.name in mkldnn.CONVOLUTIONS:
-        data, weight, out = *node.inputs[:2], node.outputs[0]
-        if backend.gpu:
-            return int(2.25 * (data.nbytes + out.nbytes)) + 4 * weight.nbytes
-        return out.nbytes * math.prod(weight.shape[1:]) // (weight.shape[0] * data.shape[0])
-    return 2 * node.inputs[0].nbytes if is_backward and node.op.name in ("LayerNorm", "GroupNorm") else 0
+def _as_plain(arrays: Sequence[Array]) -> list[Array]:
+    return [Array(array.nbytes) if array.layout == VIEW_OF_BLOCKS else array for array in arrays]
+
+
+def _copied_views(arrays: Sequence[Array]) -> int:
+    return sum([array.nbytes for array in arrays if array.layout == VIEW_OF_BLOCKS])
 
 
 def forward_cost(node: Node, inputs: Sequence[Array], backend: Backend, saves: bool) -> Cost:
+    training, views = saves or node.training, _copied_views(inputs)
     if node.op.name == "RNN":
-        reserve = _reserve(node, backend, saves or node.training)
-        return Cost(workspace=4 * reserve.workspace, hidden=4 * reserve.forward)
-    if backend.mkldnn and inputs and (cost := mkldnn.forward(node, inputs, backend, node.training or saves)):
-        return cost
-    hidden = node.outputs[0].nbytes if node.op.name == "Dropout" and node.training else 0
-    return Cost(workspace=_workspace(node, backend, False), temporary=unless_in(PLAIN, *inputs), hidden=hidden)
+        found = reserve(node, backend, training)
+        return Cost(workspace=found.workspace, hidden=found.forward)
+    cost = _on_sparse(node)
+    if cost is None and backend.mkldnn:
+        cost = mkldnn.forward(node, _as_plain(inputs) if views else inputs, backend, training)
+    cost = cost or Cost(PLAIN, 0, workspace(node, backend, False), unless_in(PLAIN, *inputs), hidden_outputs(node))
+    return cost._replace(temporary=cost.temporary + views) if views else cost
 
 
 def backward_cost(call: Backward, backend: Backend) -> Cost:
-    if call.node.op.name == "RNN":
-        return Cost(hidden=4 * _reserve(call.node, backend, True).backward)
-    if backend.mkldnn and (cost := mkldnn.backward(call, backend)):
-        return cost
-    return Cost(workspace=_workspace(call.node, backend, True), temporary=unless_in(PLAIN, call.gradient, *call.saved))
+    node, views = call.node, _copied_views(call.saved)
+    if node.op.name == "RNN":
+        return Cost(hidden=reserve(node, backend, True).backward)
+    cost = _on_sparse(node)
+    if cost is None and backend.mkldnn:
+        cost = mkldnn.backward(
+            call._replace(inputs=_as_plain(call.inputs)) if _copied_views(call.inputs) else call, backend
+        )
+    if cost is None:
+        # These operators also allocate the gradients that nobody wants.
+        unwanted = sum([array.nbytes for at, array in enumerate(call.inputs) if at not in call.wanted])
+        copies = unless_in(PLAIN, call.gradient, *call.saved) + unwanted
+        cost = Cost(workspace=workspace(node, backend, True), temporary=copies)
+    return cost._replace(temporary=cost.temporary + views) if views else cost

@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import AbstractSet, Iterable, NamedTuple, Sequence
 
 from ..nodes import Node, Value
-from .allocation import Tensor, timeline
+from .allocation import Phase, Tensor, in_order_of_readiness, timeline
 from .backend import Backend
+from .backward import BackwardPass
+from .forward import ForwardPass, Program
 from .mkldnn import FOR_KERNELS
-from .program import Program
 
 
 class Footprint(NamedTuple):
@@ -20,6 +21,12 @@ class Footprint(NamedTuple):
     static: int  # the part of those three that static_alloc keeps for good
     workspace: int  # one copy of MXNet's temporary space
     cached: int  # what MKLDNN and cuDNN keep for each distinct shape
+
+
+def _peak_when_ahead(phases: Sequence[Phase], backend: Backend) -> int:
+    """Python may push all steps before the engine has run the first. Then part of backward may even precede forward."""
+    steps = in_order_of_readiness([step for phase in phases if phase.is_work for step in phase.steps])
+    return timeline([Phase(1, steps=steps + phases[-1].steps)], backend.allocated).peaks[0]
 
 
 def footprint(
@@ -39,28 +46,32 @@ def footprint(
     """
     outputs, heads = list(outputs), list(heads)
     program = Program(nodes, backend, as_written)
-    program.forward(outputs + heads, record)
-    program.hold(program.tensors(heads))
-    program.hold([tensor for saved in program.saved.values() for tensor in saved])
+    forward = ForwardPass(program, outputs + heads, record)
+    program.hold(forward.tensors(heads))
+    program.hold(forward.tensors(outputs) + [tensor for saved in forward.saved.values() for tensor in saved])
     end = len(program.phases)
-    unreached = program.backward(heads, adding) if heads else []
-    program.hold(program.tensors(outputs) + unreached)
+    reached = BackwardPass(program, forward, heads, adding).reached if heads else {}
+    unreached = [tensor for node, saved in forward.saved.items() if node not in reached for tensor in saved]
+    program.hold(forward.tensors(outputs) + unreached)
     peaks, static = timeline(program.phases, backend.allocated)
+    during_forward, during_backward = max(peaks[:end]), max(peaks[end - 1 :]) if heads else 0
+    if heads and not as_written and backend.backward_bulk <= 1:
+        during_backward = max(during_backward, _peak_when_ahead(program.phases, backend))
+    elif not any(phase.compiled for phase in program.phases):
+        during_forward = max(during_forward, _peak_when_ahead(program.phases[:end], backend))
     # MKLDNN asks for twice what its hungriest operator has needed.
     workspace = 2 * program.reordered + backend.allocated(program.workspace)
-    cached = sum(program.cached.values()) + backend.mkldnn * FOR_KERNELS
-    backward = max(peaks[end - 1 :]) if heads else 0
-    return Footprint(max(peaks[:end]), peaks[end - 1], backward, static, workspace, cached)
+    cached = sum(program.cached.values()) + (FOR_KERNELS if backend.mkldnn and nodes else 0)
+    return Footprint(during_forward, peaks[end - 1], during_backward, static, workspace, cached)
 
 
 def saved_bytes(nodes: Sequence[Node], backend: Backend) -> list[int]:
     """What each node adds to all that is held for backward. An array counts for the first node that saves it."""
-    program = Program(nodes, backend, as_written=False)
-    program.forward((), record=True)
+    saved = ForwardPass(Program(nodes, backend, as_written=False), (), record=True).saved
     counted: set[Tensor] = set()
     found = []
     for node in nodes:
-        new = set(program.saved.get(node, ())) - counted
+        new = set(saved.get(node, ())) - counted
         counted |= new
         found.append(sum(backend.allocated(tensor.nbytes) for tensor in new))
     return found

@@ -12,31 +12,23 @@ from ...sizes import KIB
 from ..nodes import Node
 from .backend import Backend
 from .calls import BLOCKS_FIRST, PLAIN, Array, Backward, Cost, unless_in
+from .convolutions import CONVOLUTIONS, kernels
 from .operators import RESHAPES
 
-CONVOLUTIONS = ("Convolution", "Deconvolution")
 FOR_KERNELS, _FOR_EACH_CONVOLUTION = 400 * KIB, 190 * KIB  # generated code
 _KEEP_LAYOUT = {"Activation", "BatchNorm", "Pooling", "elemwise_add", "add_n", "LeakyReLU", "LRN", "_copy", "_moments"}
+
+
+def _runs(node: Node) -> bool:
+    return bool(node.inputs) and node.inputs[0].spec.dtype == "float32"
 
 
 def _keeps_layout(node: Node) -> bool:
     return node.op.name in _KEEP_LAYOUT and node.op.attrs.get("act_type") not in ("prelu", "selu", "rrelu")
 
 
-def _kernel(node: Node, backend: Backend, plain_below: int) -> tuple[int, int]:
-    """The layouts of a convolution's input and output. An input with few channels may stay plain.
-
-    MXNet passes over the kernels that would pad the channels.
-    """
-    groups, inputs, outputs = node.op.get("num_group", 1), node.inputs[0].shape[1], node.outputs[0].shape[1]
-    if not groups == inputs == outputs:
-        inputs, outputs = inputs // groups, outputs // groups
-    for block in backend.channel_blocks:
-        if outputs % block == 0 and inputs % block == 0:
-            return block, block
-        if outputs % block == 0 and groups == 1 and inputs < min(block, plain_below):
-            return PLAIN, block
-    return PLAIN, PLAIN
+def may_be_in_blocks(node: Node) -> bool:
+    return len(node.outputs[0].shape) > 2 and (node.op.name in (*CONVOLUTIONS, "Concat") or _keeps_layout(node))
 
 
 def _joined_layout(node: Node, inputs: Sequence[Array]) -> int:
@@ -49,26 +41,37 @@ def _joined_layout(node: Node, inputs: Sequence[Array]) -> int:
 
 
 def _convolution(node: Node, inputs: Sequence[Array], backend: Backend, training: bool) -> Cost:
-    source, target = _kernel(node, backend, plain_below=16)
+    source, target, cached = kernels(node, backend).forward
     is_copied = inputs[0].layout != source or (target > source and not training)  # inference takes no plain input
     reordered = is_copied * inputs[0].nbytes + bool(target) * inputs[1].nbytes
-    cached = _FOR_EACH_CONVOLUTION + (3 * inputs[1].nbytes if training and not target else 0)
+    cached += _FOR_EACH_CONVOLUTION
     if node.op.name == "Deconvolution" and len(inputs) > 2:
         # A buffer for adding the bias; inference makes a second kernel once it has reordered the weights.
         cached += (1 if training else 2) * node.outputs[0].nbytes
     return Cost(target, reordered, cached=cached)
 
 
+def _packed(node: Node) -> int:
+    """A matrix product copies a panel of each factor."""
+    units, width = node.inputs[1].shape
+    rows = node.outputs[0].nbytes // (4 * units)
+    return 4 * min(width, 256) * (min(units, 10_000) + min(rows, 384))
+
+
 def forward(node: Node, inputs: Sequence[Array], backend: Backend, training: bool) -> Cost | None:
     """None for an operator that MKLDNN does not run."""
     name = node.op.name
+    if not _runs(node):
+        return None
     if name in CONVOLUTIONS:
         return _convolution(node, inputs, backend, training)
     if _keeps_layout(node):
         has_indices = training and name == "Pooling" and node.op.get("pool_type", "max") == "max"
-        return Cost(inputs[0].layout, hidden=node.outputs[0].nbytes if has_indices else 0)
+        return Cost(inputs[0].layout, hidden=node.outputs[0].nbytes if has_indices or name == "LRN" else 0)
     if name == "FullyConnected":
-        return Cost(reordered=unless_in(PLAIN, inputs[0]))
+        return Cost(reordered=unless_in(PLAIN, inputs[0]), temporary=_packed(node))
+    if name in ("transpose", "slice") and len(node.inputs[0].shape) <= 4:
+        return Cost()
     if name in RESHAPES:
         return Cost(workspace=unless_in(PLAIN, inputs[0]))
     return Cost(_joined_layout(node, inputs)) if name == "Concat" else None
@@ -76,22 +79,24 @@ def forward(node: Node, inputs: Sequence[Array], backend: Backend, training: boo
 
 def _convolution_backward(call: Backward, backend: Backend) -> Cost:
     (data, weight, *_), gradient = call.inputs, call.gradient
-    block, _ = _kernel(call.node, backend, plain_below=0)
-    source, target = _kernel(call.node, backend, plain_below=4)
+    _, for_data, for_weights = kernels(call.node, backend)
     # The gradient is put in the layout of the kernel for the data, whether or not that kernel runs.
-    reordered = unless_in(block, gradient) + (weight.nbytes if block and 0 in call.wanted else 0)
-    if 1 in call.wanted:
-        reordered += (target != block) * unless_in(target, gradient) + unless_in(source, data)
-        reordered += weight.nbytes if target or 1 in call.added else 0
-    return Cost(block, reordered + (data.nbytes if 0 in call.added else 0))
+    reordered = unless_in(for_data.target, gradient) + (weight.nbytes if for_data.target and 0 in call.wanted else 0)
+    if call.wanted[-1] > 0:
+        reordered += (for_weights.target != for_data.target) * unless_in(for_weights.target, gradient)
+        reordered += unless_in(for_weights.source, data) + (
+            weight.nbytes if for_weights.target or 1 in call.added else 0
+        )
+    reordered += data.nbytes if 0 in call.added else 0
+    return Cost(for_data.source, reordered, cached=for_data.cached + for_weights.cached)
 
 
 def backward(call: Backward, backend: Backend) -> Cost | None:
     node, name, data, gradient = call.node, call.node.op.name, call.inputs[0], call.gradient
+    if not _runs(node):
+        return None
     if name in CONVOLUTIONS:
         return _convolution_backward(call, backend)
-    if name == "FullyConnected":
-        return Cost(reordered=unless_in(PLAIN, data) + sum(call.inputs[at].nbytes for at in call.added))
     if name in RESHAPES:
         return Cost(workspace=unless_in(PLAIN, gradient))
     if name == "Concat":
@@ -105,4 +110,4 @@ def backward(call: Backward, backend: Backend) -> Cost | None:
     if name == "Pooling" and node.op.get("pool_type") == "avg" and not gradient.layout:
         return Cost()
     block = data.layout if name == "Pooling" else data.layout or gradient.layout
-    return Cost(block, unless_in(block, gradient, data))
+    return Cost(block, unless_in(block, gradient, data), temporary=data.nbytes if name == "LRN" else 0)

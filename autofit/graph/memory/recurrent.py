@@ -6,13 +6,13 @@ import math
 from typing import NamedTuple
 
 from ..nodes import Node
-from .backend import round_up
+from .backend import Backend, round_up
 
 _MERGED_BELOW = 128  # rows; under this, MKLDNN's forward pass multiplies all time steps at once
 
 
 class Reserve(NamedTuple):
-    """In elements."""
+    """In elements; `reserve` gives bytes."""
 
     forward: int  # from the forward pass until the end of the backward pass
     backward: int = 0
@@ -25,28 +25,35 @@ class _Cell(NamedTuple):
     states: int  # for each layer and time step, and one more of each
     inference_states: int
     gates: int  # for each layer and time step
-    scratch: int  # for each time step
 
 
-_CELLS = {"lstm": _Cell(2, 4, 5, 20), "gru": _Cell(0, 3, 8, 15)}
-_PLAIN_CELL = _Cell(0, 3, 2, 5)
+_CELLS = {"lstm": _Cell(2, 4, 5), "gru": _Cell(0, 3, 8)}
+_PLAIN_CELL = _Cell(0, 3, 2)
 _WIDE_STATES = 5  # further states, as wide as the wider of the input and the hidden state
 _GATES = {"lstm": 4, "gru": 3}
 
 
-def native_reserve(node: Node, training: bool) -> Reserve:
-    values = {"lstm": 7, "gru": 6}.get(node.op.attrs["mode"], 2)
-    return Reserve(training * node.inputs[0].shape[0] * math.prod(node.inputs[2].shape) * values)
+def _native(node: Node, training: bool) -> Reserve:
+    """`GetRNNWorkspaceSize` and `GetRNNReserveSpaceSize`, rounded up. The operator owns both."""
+    layers, layer = node.op.get("num_layers"), math.prod(node.outputs[0].shape)
+    scratch, each, once = {"lstm": (6, 7, -1), "gru": (5, 9, 7)}.get(node.op.attrs["mode"], (3, 6, 2))
+    return Reserve(layer * (scratch + training * (each * layers + once)))
 
 
-def cudnn_reserve(node: Node, training: bool) -> Reserve:
+def _cudnn(node: Node, training: bool) -> Reserve:
     """cuDNN does not document its sizes. It needs the gates and two states for each layer and time step."""
     layers = node.op.get("num_layers")
     values = node.inputs[0].shape[0] * math.prod(node.inputs[2].shape) * (_GATES.get(node.op.attrs["mode"], 1) + 2)
     return Reserve(training * values, 0, values // layers)
 
 
-def mkldnn_reserve(node: Node, training: bool) -> Reserve:
+def _row(count: int) -> int:
+    """Rows are aligned, and kept off multiples of 256 for the cache's sake."""
+    count = round_up(count, 16)
+    return count + 16 * (count % 256 == 0)
+
+
+def _mkldnn(node: Node, training: bool, has_avx512: bool) -> Reserve:
     (steps, rows, width), (weights,), (cells, _, hidden) = (value.shape for value in node.inputs[:3])
     mode, layers = node.op.attrs["mode"], node.op.get("num_layers")
     cell, directions = _CELLS.get(mode, _PLAIN_CELL), cells // layers
@@ -54,16 +61,27 @@ def mkldnn_reserve(node: Node, training: bool) -> Reserve:
         groups = [(1, width)] + [(1, 2 * hidden)] * (layers - 1)
     else:
         groups = [(layers, width)] if width == hidden or layers == 1 else [(1, width), (layers - 1, hidden)]
-    hidden = round_up(hidden, 16)  # rows are aligned
+    scratch = 5 * _row(_GATES.get(mode, 1) * hidden)  # for each time step
+    hidden = _row(hidden)
     merged = steps if rows < _MERGED_BELOW else 1
+    # For inference the primitive is made in training too. With AVX-512 most cells then go step by step.
+    merged_in_inference = merged if mode == "gru" or not has_avx512 else 0
     forward = backward = 0
     for depth, inputs in groups:  # each is one primitive
-        places, wide = (depth + 1) * directions * (steps + 1), max(inputs, hidden)
+        places, wide = (depth + 1) * directions * (steps + 1), max(_row(inputs), hidden)
         forward += places * (2 * wide + (cell.inference_states - 2) * hidden)
-        forward += hidden * (cell.scratch + 5 + (mode == "gru") * cell.scratch * merged)
+        forward += scratch * (1 + merged_in_inference) + 5 * hidden
         if training:
             forward += places * (_WIDE_STATES * wide + cell.states * hidden)
-            forward += hidden * (depth * directions * steps * cell.gates + cell.scratch * merged + 10)
-            backward += hidden * (cell.scratch * steps + 10)
+            forward += hidden * (depth * directions * steps * cell.gates + 10) + scratch * merged
+            backward += scratch * steps + 10 * hidden
     forward += (len(groups) - 1) * steps * directions * hidden
-    return Reserve(forward * rows + (3 if training else 2) * weights, backward * rows + 3 * weights)
+    return Reserve(forward * rows + (3 if training else 2) * weights, backward * rows + 4 * weights)
+
+
+def reserve(node: Node, backend: Backend, training: bool) -> Reserve:
+    if backend.mkldnn and backend.mkldnn_rnn:
+        found = _mkldnn(node, training, 16 in backend.channel_blocks)
+    else:
+        found = (_cudnn if backend.gpu else _native)(node, training)
+    return Reserve(*(count * node.inputs[0].spec.dtype.itemsize for count in found))

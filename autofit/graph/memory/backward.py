@@ -1,0 +1,129 @@
+"""A backward pass, written out as the steps that MXNet would run."""
+
+from __future__ import annotations
+
+import collections
+from typing import AbstractSet, Iterator, Sequence
+
+from ..nodes import Node, Value
+from .allocation import BULK, Step, Tensor
+from .calls import PLAIN, Array, Backward
+from .costs import backward_cost
+from .forward import ForwardPass, Program
+
+_CHAINED_FROM = 8  # MXNET_EXEC_INPLACE_GRAD_SUM_CAP: from this many on, gradients are added as they come
+_ZEROS_FOR_HIDDEN = ("Pooling", "LRN")  # MXNet makes a gradient for their hidden output too
+
+
+class BackwardPass:
+    def __init__(self, program: Program, forward: ForwardPass, heads: Sequence[Value], adding: AbstractSet[Value]):
+        self._program, self._forward, self._adding = program, forward, adding
+        self._gradients = {head: [Tensor(head.nbytes)] for head in heads}  # the parts that have arrived
+        self._holders: collections.Counter[Tensor] = collections.Counter()  # an addition hands one tensor to two values
+        self._readers: dict[Value, list[Node]] = {}  # that give it a gradient, the last first
+        self.reached = self._reach()
+        for node in program.in_phases(
+            self._order(), BULK if program.as_written else program.backend.backward_bulk, False
+        ):
+            self._run(node)
+        program.hold([part for parts in self._gradients.values() for part in parts])
+
+    def _reach(self) -> dict[Node, None]:
+        reached: dict[Node, None] = {}
+        for node, flowing in reversed(self._forward.flowing.items()):
+            for value in node.outputs:
+                if value in self._readers or value in self._gradients:
+                    reached[node] = None
+                    for at in flowing:
+                        self._readers.setdefault(node.inputs[at], []).append(node)
+                    break
+        return reached
+
+    def _depth_first(self) -> Iterator[Node]:
+        """From each parameter's gradient. So an unrolled cell finishes its recurrence before its inputs."""
+        needs = {
+            node: [each for value in node.outputs for each in self._readers.get(value, ())] for node in self.reached
+        }
+        for readers in self._readers.values():
+            if len(readers) >= _CHAINED_FROM:
+                for earlier, later in zip(readers, readers[1:]):
+                    needs[later].append(earlier)
+        stack: list[tuple[Node | None, Iterator[Node]]] = [(None, reversed(self.reached))]
+        while stack:
+            for node in stack[-1][1]:
+                if node in needs:
+                    stack.append((node, iter(needs.pop(node))))
+                    break
+            else:
+                if done := stack.pop()[0]:
+                    yield done
+
+    def _order(self) -> list[Node]:
+        order, calls = list(self._depth_first()), self._program.calls
+        if self._program.as_written and len({calls[node] for node in order}) > 1:  # a compiled graph runs in one piece
+            place = {calls[node] or node: at for at, node in enumerate(self._program.nodes)}
+            order.sort(key=lambda node: -place[calls[node] or node])
+        return order
+
+    def _sum(self, value: Value) -> Tensor:
+        parts = self._gradients[value]
+        if len(parts) > 1:
+            phase, is_mkldnns = self._program.phases[-1], len(self._readers[value]) < _CHAINED_FROM
+            total = Tensor(parts[0].nbytes, parts[0].layout if is_mkldnns else PLAIN, phase.compiled)
+            phase.steps.append(Step(list(parts), [total], parts[0], is_queued=True))
+            parts[:] = [total]
+        return parts[0]
+
+    def _finish(self, variable: Value) -> None:
+        """Sums the parts into its own buffer."""
+        program, parts = self._program, self._gradients.pop(variable)
+        program.phases[-1].steps.append(Step(parts, is_queued=True))
+        if variable in self._adding and program.backend.mkldnn and len(self._readers[variable]) < _CHAINED_FROM:
+            program.reordered = max(program.reordered, parts[0].nbytes)
+
+    def _run(self, node: Node) -> None:
+        arrived = {value: self._sum(value) for value in node.outputs if value in self._gradients}
+        gradients = list(arrived.values())
+        for value in arrived:
+            del self._gradients[value]
+        self._holders[gradients[0]] -= 1
+        if len(gradients) < len(node.outputs):  # the others get zeros
+            phase = self._program.phases[-1]
+            zeros = [Tensor(value.nbytes, PLAIN, phase.compiled) for value in node.outputs if value not in arrived]
+            phase.steps.append(Step((), zeros))
+            gradients += zeros
+        flowing = self._forward.flowing[node]
+        for at in flowing:
+            if node.inputs[at] in self._gradients and len(self._readers[node.inputs[at]]) >= _CHAINED_FROM:
+                self._sum(node.inputs[at])
+        is_addition = node.op.name == "elemwise_add"
+        found = dict.fromkeys(flowing, gradients[0]) if is_addition else self._step(node, gradients)
+        for at, gradient in found.items():
+            self._gradients.setdefault(node.inputs[at], []).append(gradient)
+            self._holders[gradient] += 1
+        for value in dict.fromkeys(node.inputs[at] for at in found):
+            if value.node not in self._program.calls and self._readers[value][-1] is node:
+                self._finish(value)
+
+    def _step(self, node: Node, gradients: list[Tensor]) -> dict[int, Tensor]:
+        """The gradients of the node's inputs, by position. A variable's only gradient goes straight into its buffer."""
+        program, forward, first = self._program, self._forward, gradients[0]
+        phase, calls, wanted = program.phases[-1], program.calls, forward.flowing[node]
+        if node.op.name in _ZEROS_FOR_HIDDEN and node in forward.hidden:
+            gradients.append(Tensor(first.nbytes, PLAIN, phase.compiled))
+            phase.steps.append(Step([forward.hidden[node]], gradients[1:]))
+        inputs, values = [forward.arrays[value] for value in node.inputs], node.inputs
+        direct = [at for at in wanted if values[at].node not in calls and len(self._readers[values[at]]) == 1]
+        added = [at for at in direct if values[at] in self._adding] if self._adding else ()
+        in_place = phase.compiled and first.planned and self._holders[first] <= 0
+        gradient = Array(first.nbytes, first.layout)
+        call = Backward(node, inputs, forward.saved_arrays[node], gradient, wanted, added, in_place)
+        cost = backward_cost(call, program.backend)
+        found = {}
+        for at in wanted:
+            if at not in direct:
+                is_planned = phase.compiled and calls.get(values[at].node) == calls[node]
+                found[at] = Tensor(inputs[at].nbytes, PLAIN if at else cost.layout, is_planned)
+        hidden = [Tensor(cost.hidden, PLAIN, phase.is_static)] if cost.hidden else []
+        program.add(node, cost, gradients + forward.saved[node], [*found.values(), *hidden], True)
+        return found

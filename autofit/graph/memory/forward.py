@@ -1,0 +1,130 @@
+"""A forward pass, written out as the steps that MXNet would run."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from typing import AbstractSet, Hashable, Iterable, Iterator, Sequence
+
+from .. import traits
+from ..nodes import Compiled, Node, Value
+from .allocation import BULK, Phase, Step, Tensor
+from .backend import Backend
+from .calls import PLAIN, VIEW_OF_BLOCKS, Array, Cost
+from .costs import forward_cost
+from .mkldnn import may_be_in_blocks
+from .operators import RESHAPES, saved_inputs, saves_outputs
+from .workspaces import asks_for_workspace
+
+_ELEMENTWISE = re.compile(
+    r"Activation|LeakyReLU|Dropout|clip|relu|sigmoid|tanh|exp|log|sqrt|square|negative|(log_)?softmax|add_n|"
+    r"(elemwise|broadcast)_(add|sub|mul|div)|_\w+_scalar"
+)
+
+
+@functools.lru_cache(maxsize=None)
+def _may_overwrite(name: str) -> bool:
+    return name in RESHAPES or bool(_ELEMENTWISE.fullmatch(name))
+
+
+class Program:
+    """The steps so far, and what they leave with MXNet."""
+
+    def __init__(self, nodes: Sequence[Node], backend: Backend, as_written: bool) -> None:
+        self.nodes, self.backend, self.as_written = nodes, backend, as_written
+        self.calls: dict[Node | None, Compiled | None] = {node: node.compiled if as_written else None for node in nodes}
+        self.phases: list[Phase] = []
+        self.reordered = self.workspace = 0  # the hungriest operator's
+        self.cached: dict[Hashable, int] = {}
+
+    def in_phases(self, nodes: Iterable[Node], imperative_bulk: int, flushes: bool) -> Iterator[Node]:
+        """Opens a phase for each compiled graph, and for each stretch of imperative operators between them."""
+        for call, group in itertools.groupby(nodes, self.calls.__getitem__):
+            self.phases.append(Phase(BULK, True, call.is_static) if call else Phase(imperative_bulk))
+            yield from group
+            if call and flushes:
+                self.hold(())
+
+    def add(self, node: Node, cost: Cost, reads: list[Tensor], writes: list[Tensor], is_backward: bool) -> None:
+        phase, name = self.phases[-1], node.op.name
+        overwrites = reads[0] if phase.compiled and reads and _may_overwrite(name) else None
+        is_queued = asks_for_workspace(name, is_backward)
+        phase.steps.append(Step(reads, writes, overwrites, name in RESHAPES, cost.temporary, is_queued))
+        if cost.reordered > self.reordered:
+            self.reordered = cost.reordered
+        if cost.workspace > self.workspace:
+            self.workspace = cost.workspace
+        if cost.cached:
+            shapes = node.inputs[0].shape, node.inputs[1].shape, node.outputs[0].shape
+            layouts = tuple(tensor.layout for tensor in reads[:2])
+            self.cached[name, is_backward, shapes, layouts, node.op.attrs.get("dilate")] = cost.cached
+
+    def hold(self, tensors: Sequence[Tensor]) -> None:
+        """Ends the bulk. The tensors live at least until here."""
+        self.phases.append(Phase(1, steps=[Step(tensors)], is_work=False))
+
+
+class ForwardPass:
+    def __init__(self, program: Program, outputs: Iterable[Value], record: bool) -> None:
+        self._program = program
+        self.arrays: dict[Value, Array] = {}
+        self._tensors: dict[Value, Tensor] = {}  # a view has that of its base
+        self._given: set[Tensor] = set()
+        # These three are for the nodes that pass a gradient on.
+        self.flowing: dict[Node, list[int]] = {}
+        self.saved: dict[Node, list[Tensor]] = {}  # of what is counted, with the hidden state last
+        self.saved_arrays: dict[Node, list[Array]] = {}
+        self.hidden: dict[Node, Tensor] = {}
+        calls, handed_on = program.calls, set(outputs)  # in arrays of their own, outside any compiled graph's plan
+        for node in program.nodes if program.as_written else ():
+            handed_on.update(value for value in node.inputs if calls.get(value.node) != calls[node])
+        for node in program.in_phases(program.nodes, 1, flushes=True):
+            for value in node.inputs:
+                if value not in self.arrays:
+                    self._take(value)
+            flowing = traits.flowing_inputs(node) if record else []
+            if not calls[node] and (node.is_view or (node.op.name in RESHAPES and not program.as_written)):
+                self._view(node)
+            else:
+                self._run(node, handed_on, bool(flowing))
+            if flowing:
+                self.flowing[node] = flowing
+                self._save(node)
+
+    def tensors(self, values: Iterable[Value]) -> list[Tensor]:
+        return [self._tensors[value] for value in values if value in self._tensors]
+
+    def _take(self, value: Value) -> None:
+        is_unknown = value.node is not None and self._program.backend.mkldnn and may_be_in_blocks(value.node)
+        array = self.arrays[value] = Array(value.nbytes, VIEW_OF_BLOCKS if is_unknown else PLAIN)
+        tensor = self._tensors[value] = Tensor(*array)
+        self._given.add(tensor)
+
+    def _view(self, node: Node) -> None:
+        base, (view,) = node.inputs[0], node.outputs
+        layout = self.arrays[base].layout
+        self._tensors[view] = self._tensors[base]
+        self.arrays[view] = Array(view.nbytes, VIEW_OF_BLOCKS if layout and view.shape != base.shape else layout)
+
+    def _run(self, node: Node, handed_on: AbstractSet[Value], saves: bool) -> None:
+        phase = self._program.phases[-1]
+        cost = forward_cost(node, [self.arrays[value] for value in node.inputs], self._program.backend, saves)
+        writes = []
+        for value in node.outputs:
+            array = self.arrays[value] = Array(value.nbytes, PLAIN if writes else cost.layout)
+            self._tensors[value] = Tensor(*array, phase.compiled and value not in handed_on)
+            writes.append(self._tensors[value])
+        if cost.hidden:
+            self.hidden[node] = Tensor(cost.hidden, PLAIN, phase.is_static if node.op.name == "RNN" else phase.compiled)
+            writes.append(self.hidden[node])
+        self._program.add(node, cost, [self._tensors[value] for value in node.inputs], writes, False)
+
+    def _save(self, node: Node) -> None:
+        values = []
+        if not node.is_view and (node.op.name != "Concat" or self._program.backend.mkldnn):
+            values = [node.inputs[at] for at in saved_inputs(node)] + list(node.outputs if saves_outputs(node) else ())
+        self.saved_arrays[node] = [self.arrays[value] for value in values]
+        self.saved[node] = [tensor for value in values if (tensor := self._tensors[value]) not in self._given]
+        if node in self.hidden:
+            self.saved[node].append(self.hidden[node])
