@@ -111,12 +111,13 @@ def in_order_of_readiness(steps: Sequence[Step]) -> list[Step]:
     return [steps[at] for at in sorted(range(len(steps)), key=times.__getitem__)]
 
 
-def timeline(phases: Sequence[Phase], allocated: Callable[[int], int]) -> Timeline:
+def timeline(phases: Sequence[Phase], allocated: Callable[[int], int], overlap: int = 0) -> Timeline:
+    """With an `overlap`, so many further steps may begin before one ends."""
     steps = [step for phase in phases for step in phase.steps]
     last_read = {tensor: now for now, step in enumerate(steps) for tensor in (*step.writes, *step.reads)}
     starts = [0, *itertools.accumulate(len(phase.steps) for phase in phases)]
     freed_after = _ends_of_bulks(phases)
-    change, static = [0] * (len(steps) + 1), 0
+    change, static = [0] * (len(steps) + 1 + overlap), 0
     lives = [
         (each.nbytes, now, last_read[each])
         for now, step in enumerate(steps)
@@ -132,7 +133,7 @@ def timeline(phases: Sequence[Phase], allocated: Callable[[int], int]) -> Timeli
     for nbytes, first, last in lives:
         nbytes = allocated(nbytes)
         change[first] += nbytes
-        change[freed_after[last] + 1] -= nbytes
+        change[freed_after[last] + 1 + overlap] -= nbytes
     during = [
         static + alive + (step.temporary and allocated(step.temporary))
         for alive, step in zip(itertools.accumulate(change), steps)

@@ -8,6 +8,8 @@ from typing import Callable
 from ...sizes import KIB, MIB
 from ..nodes import Node
 
+SLAB, _ALIGNMENT = 2 * MIB, 512  # of cudaMalloc, which packs only small arrays together
+
 
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
@@ -30,11 +32,13 @@ class Backend:
     measured_workspace: Callable[[Node, bool], int | None] | None = None
 
     def allocated(self, nbytes: int) -> int:
-        """What the allocator takes for one array."""
-        if not self.gpu or not nbytes or self.pool == "Unpooled":
+        """What one array takes from the device: on a GPU the pool rounds it up, and then the driver does."""
+        if not self.gpu or not nbytes:
             return nbytes
         if self.pool == "Round":
             power = max(self.page, 1 << (nbytes - 1).bit_length())
-            return power if power <= self.linear_from else round_up(nbytes, self.linear_from)
-        nbytes = round_up(nbytes, self.page)
-        return nbytes if nbytes <= self.large_page else round_up(nbytes, self.large_page)
+            nbytes = power if power <= self.linear_from else round_up(nbytes, self.linear_from)
+        elif self.pool != "Unpooled":
+            nbytes = round_up(nbytes, self.page)
+            nbytes = nbytes if nbytes <= self.large_page else round_up(nbytes, self.large_page)
+        return round_up(nbytes, SLAB if nbytes > SLAB // 2 else _ALIGNMENT)

@@ -12,7 +12,7 @@ from .costs import backward_cost
 from .forward import ForwardPass, Program
 
 _CHAINED_FROM = 8  # MXNET_EXEC_INPLACE_GRAD_SUM_CAP: from this many on, gradients are added as they come
-_ZEROS_FOR_HIDDEN = ("Pooling", "LRN")  # MXNet makes a gradient for their hidden output too
+_ZEROS_FOR_HIDDEN = ("Pooling", "LRN", "CTCLoss")  # MXNet makes a gradient for their hidden output too
 
 
 class BackwardPass:
@@ -110,8 +110,8 @@ class BackwardPass:
         program, forward, first = self._program, self._forward, gradients[0]
         phase, calls, wanted = program.phases[-1], program.calls, forward.flowing[node]
         if node.op.name in _ZEROS_FOR_HIDDEN and node in forward.hidden:
-            gradients.append(Tensor(first.nbytes, PLAIN, phase.compiled))
-            phase.steps.append(Step([forward.hidden[node]], gradients[1:]))
+            gradients.append(Tensor(forward.hidden[node].nbytes, PLAIN, phase.compiled))
+            phase.steps.append(Step([forward.hidden[node]], gradients[-1:]))
         inputs, values = [forward.arrays[value] for value in node.inputs], node.inputs
         direct = [at for at in wanted if values[at].node not in calls and len(self._readers[values[at]]) == 1]
         added = [at for at in direct if values[at] in self._adding] if self._adding else ()

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from typing import AbstractSet, Iterable, NamedTuple, Sequence
 
+from ...sizes import MIB
+from .. import traits
 from ..nodes import Node, Value
 from .allocation import Phase, Tensor, in_order_of_readiness, timeline
-from .backend import Backend
+from .backend import SLAB, Backend
 from .backward import BackwardPass
 from .forward import ForwardPass, Program
 from .mkldnn import FOR_KERNELS
+
+_DROPOUT_STATES = 4 * MIB  # cuDNN's, of which MXNet uses four in turn
 
 
 class Footprint(NamedTuple):
@@ -23,10 +27,18 @@ class Footprint(NamedTuple):
     cached: int  # what MKLDNN and cuDNN keep for each distinct shape
 
 
+def _fixed(nodes: Sequence[Node], backend: Backend) -> int:
+    if not backend.gpu:
+        return FOR_KERNELS if backend.mkldnn and nodes else 0
+    # The driver's last slab of small arrays is partly empty.
+    return SLAB + _DROPOUT_STATES * any(traits.is_random(node.op, node.training) for node in nodes)
+
+
 def _peak_when_ahead(phases: Sequence[Phase], backend: Backend) -> int:
     """Python may push all steps before the engine has run the first. Then part of backward may even precede forward."""
     steps = in_order_of_readiness([step for phase in phases if phase.is_work for step in phase.steps])
-    return timeline([Phase(1, steps=steps + phases[-1].steps)], backend.allocated).peaks[0]
+    # A GPU has two worker threads.
+    return timeline([Phase(1, steps=steps + phases[-1].steps)], backend.allocated, overlap=backend.gpu).peaks[0]
 
 
 def footprint(
@@ -48,7 +60,8 @@ def footprint(
     program = Program(nodes, backend, as_written)
     forward = ForwardPass(program, outputs + heads, record)
     program.hold(forward.tensors(heads))
-    program.hold(forward.tensors(outputs) + [tensor for saved in forward.saved.values() for tensor in saved])
+    held = forward.tensors(outputs) + [tensor for saved in forward.saved.values() for tensor in saved]
+    program.hold(held)
     end = len(program.phases)
     reached = BackwardPass(program, forward, heads, adding).reached if heads else {}
     unreached = [tensor for node, saved in forward.saved.items() if node not in reached for tensor in saved]
@@ -61,8 +74,11 @@ def footprint(
         during_forward = max(during_forward, _peak_when_ahead(program.phases[:end], backend))
     # MKLDNN asks for twice what its hungriest operator has needed.
     workspace = 2 * program.reordered + backend.allocated(program.workspace)
-    cached = sum(program.cached.values()) + (FOR_KERNELS if backend.mkldnn and nodes else 0)
-    return Footprint(during_forward, peaks[end - 1], during_backward, static, workspace, cached)
+    cached = sum(program.cached.values()) + _fixed(nodes, backend)
+    # If the caller waits before backward, a compiled graph holds on to its outputs meanwhile.
+    lingering = set(forward.tensors(forward.compiled_outputs if record else ())) - set(held)
+    waiting = peaks[end - 1] + sum(backend.allocated(tensor.nbytes) for tensor in lingering)
+    return Footprint(max(during_forward, waiting), waiting, during_backward, static, workspace, cached)
 
 
 def saved_bytes(nodes: Sequence[Node], backend: Backend) -> list[int]:

@@ -79,6 +79,7 @@ class ForwardPass:
         calls, handed_on = program.calls, set(outputs)  # in arrays of their own, outside any compiled graph's plan
         for node in program.nodes if program.as_written else ():
             handed_on.update(value for value in node.inputs if calls.get(value.node) != calls[node])
+        self.compiled_outputs = [value for value in handed_on if calls.get(value.node)]
         for node in program.in_phases(program.nodes, 1, flushes=True):
             for value in node.inputs:
                 if value not in self.arrays:
@@ -122,7 +123,7 @@ class ForwardPass:
 
     def _save(self, node: Node) -> None:
         values = []
-        if not node.is_view and (node.op.name != "Concat" or self._program.backend.mkldnn):
+        if not node.is_view:
             values = [node.inputs[at] for at in saved_inputs(node)] + list(node.outputs if saves_outputs(node) else ())
         self.saved_arrays[node] = [self.arrays[value] for value in values]
         self.saved[node] = [tensor for value in values if (tensor := self._tensors[value]) not in self._given]

@@ -15,7 +15,8 @@ from .calls import BLOCKS_FIRST, PLAIN, Array, Backward, Cost, unless_in
 from .convolutions import CONVOLUTIONS, kernels
 from .operators import RESHAPES
 
-FOR_KERNELS, _FOR_EACH_CONVOLUTION = 400 * KIB, 190 * KIB  # generated code
+FOR_KERNELS = 400 * KIB  # generated code
+_FOR_EACH_CONVOLUTION = {8: (64 * KIB, 126 * KIB), 16: (190 * KIB, 0)}  # forward and backward, by instruction set
 _KEEP_LAYOUT = {"Activation", "BatchNorm", "Pooling", "elemwise_add", "add_n", "LeakyReLU", "LRN", "_copy", "_moments"}
 
 
@@ -42,9 +43,9 @@ def _joined_layout(node: Node, inputs: Sequence[Array]) -> int:
 
 def _convolution(node: Node, inputs: Sequence[Array], backend: Backend, training: bool) -> Cost:
     source, target, cached = kernels(node, backend).forward
-    is_copied = inputs[0].layout != source or (target > source and not training)  # inference takes no plain input
+    is_copied = inputs[0].layout != source or (target == 16 and not source and not training)  # it takes no plain input
     reordered = is_copied * inputs[0].nbytes + bool(target) * inputs[1].nbytes
-    cached += _FOR_EACH_CONVOLUTION
+    cached += _FOR_EACH_CONVOLUTION[backend.channel_blocks[0]][0]
     if node.op.name == "Deconvolution" and len(inputs) > 2:
         # A buffer for adding the bias; inference makes a second kernel once it has reordered the weights.
         cached += (1 if training else 2) * node.outputs[0].nbytes
@@ -84,11 +85,13 @@ def _convolution_backward(call: Backward, backend: Backend) -> Cost:
     reordered = unless_in(for_data.target, gradient) + (weight.nbytes if for_data.target and 0 in call.wanted else 0)
     if call.wanted[-1] > 0:
         reordered += (for_weights.target != for_data.target) * unless_in(for_weights.target, gradient)
-        reordered += unless_in(for_weights.source, data) + (
-            weight.nbytes if for_weights.target or 1 in call.added else 0
+        # A gradient is added from a temporary, and from a second one if that is in blocks.
+        reordered += unless_in(for_weights.source, data) + weight.nbytes * (
+            bool(for_weights.target) + (1 in call.added)
         )
-    reordered += data.nbytes if 0 in call.added else 0
-    return Cost(for_data.source, reordered, cached=for_data.cached + for_weights.cached)
+    reordered += data.nbytes * (1 + bool(for_data.source)) if 0 in call.added else 0
+    code = _FOR_EACH_CONVOLUTION[backend.channel_blocks[0]][1]
+    return Cost(for_data.source, reordered, cached=code + for_data.cached + for_weights.cached)
 
 
 def backward(call: Backward, backend: Backend) -> Cost | None:
@@ -97,6 +100,9 @@ def backward(call: Backward, backend: Backend) -> Cost | None:
         return None
     if name in CONVOLUTIONS:
         return _convolution_backward(call, backend)
+    if name == "FullyConnected":
+        added = sum(call.inputs[at].nbytes for at in call.added)
+        return Cost(reordered=unless_in(PLAIN, data) + added, temporary=_packed(node))
     if name in RESHAPES:
         return Cost(workspace=unless_in(PLAIN, gradient))
     if name == "Concat":
@@ -106,8 +112,14 @@ def backward(call: Backward, backend: Backend) -> Cost | None:
     if not _keeps_layout(node):
         return None
     if name in ("Activation", "LeakyReLU"):
-        return Cost(gradient.layout, unless_in(gradient.layout, data) + call.in_place * data.nbytes)
+        return Cost(
+            gradient.layout, unless_in(gradient.layout, data) + (call.in_place or 0 in call.added) * data.nbytes
+        )
     if name == "Pooling" and node.op.get("pool_type") == "avg" and not gradient.layout:
         return Cost()
     block = data.layout if name == "Pooling" else data.layout or gradient.layout
-    return Cost(block, unless_in(block, gradient, data), temporary=data.nbytes if name == "LRN" else 0)
+    return Cost(
+        block,
+        unless_in(block, gradient, data) + (0 in call.added) * data.nbytes,
+        temporary=data.nbytes if name == "LRN" else 0,
+    )

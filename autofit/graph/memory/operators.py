@@ -13,15 +13,15 @@ RESHAPES = frozenset(["Reshape", "Flatten", "expand_dims", "squeeze", "reshape_l
 _READS_NOTHING = re.compile(
     r"(elemwise|broadcast)_(add|sub)|_(plus|r?minus|mul|div)_scalar|add_n|stack|SliceChannel|slice.*|Reshape|Flatten|"
     r"transpose|SwapAxis|expand_dims|squeeze|_copy|Cast|amp_(multi)?cast|BlockGrad|Dropout|sum|mean|Pad|negative|"
-    r"(zeros|ones|reshape)_like|broadcast_(to|axis|like)|UpSampling|_rnn_param_concat|repeat|tile|reverse|diag|Crop|"
+    r"(zeros|ones|reshape)_like|broadcast_(to|axis|like)|UpSampling|repeat|tile|reverse|diag|Crop|"
     r"_contrib_(AdaptiveAvgPooling2D|BilinearResize2D|div_sqrt_dim)|_split_v2|CTCLoss|depth_to_space|space_to_depth|im2col|col2im"
 )
 _READS_ONLY_OUTPUT = re.compile(
     r"relu|sigmoid|tanh|exp|sqrt|(log_)?softmax|softmin|L2Normalization|SoftmaxActivation|_rpower_scalar|cbrt|"
-    r"tan|erfinv|topk|sort"
+    r"tan|erfinv|topk|sort|_contrib_box_nms"
 )
 _READS_ONLY_INPUTS = re.compile(
-    r"Convolution|Deconvolution|FullyConnected|BatchNorm|_contrib_SyncBatchNorm|(Layer|Group|Instance)Norm|Concat|"
+    r"Convolution|Deconvolution|FullyConnected|BatchNorm|_contrib_SyncBatchNorm|(Layer|Group|Instance)Norm|Concat|_rnn_param_concat|"
     r"(batch_)?dot|_linalg_gemm2?|(elemwise|broadcast)_(mul|div|power|maximum|minimum|mod|hypot)|_(maximum|minimum|power)|"
     r"_(power|maximum|minimum|rdiv|r?mod)_scalar|square|abs|log(2|10|1p)?|expm1|rsqrt|reciprocal|erf|sin|cos|clip|"
     r"smooth_l1|softsign|softmax_cross_entropy|_contrib_interleaved_matmul_.*|LRN|_moments|_coefficients"

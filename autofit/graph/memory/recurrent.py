@@ -76,7 +76,7 @@ def _mkldnn(node: Node, training: bool, has_avx512: bool) -> Reserve:
             forward += hidden * (depth * directions * steps * cell.gates + 10) + scratch * merged
             backward += scratch * steps + 10 * hidden
     forward += (len(groups) - 1) * steps * directions * hidden
-    return Reserve(forward * rows + (3 if training else 2) * weights, backward * rows + 4 * weights)
+    return Reserve(forward * rows + (3 if training else 2) * weights, backward * rows + 3 * weights)
 
 
 def reserve(node: Node, backend: Backend, training: bool) -> Reserve:

@@ -53,10 +53,12 @@ def _convolution(node: Node, backend: Backend) -> int:
 
 
 def _sorting(node: Node, backend: Backend) -> int:
-    """The values, their indices and their rows; a GPU's radix sort takes two more of each pair."""
+    """The values, their indices and their rows. A GPU's radix sort takes two more of each pair, and its counts."""
     data = node.inputs[0]
-    mask = node.op.get("k", 1) * _size(data) // data.shape[node.op.get("axis", -1)] * (node.op.get("ret_typ") == "mask")
-    return (data.nbytes + 2 * _INDEX * _size(data)) + _INDEX * mask + backend.gpu * (data.nbytes + _INDEX * _size(data))
+    rows = _size(data) // data.shape[node.op.get("axis", -1)]
+    mask = _INDEX * node.op.get("k", 1) * rows if node.op.get("ret_typ") == "mask" else 0
+    pairs = data.nbytes + _INDEX * _size(data)
+    return pairs + _INDEX * _size(data) + mask + backend.gpu * (2 * pairs + pairs // 8)
 
 
 def _lookup_backward(node: Node, backend: Backend) -> int:
@@ -74,7 +76,7 @@ def _normalisation_backward(node: Node, backend: Backend) -> int:
 
 
 def _broadcast_backward(node: Node, backend: Backend) -> int:
-    return _INDEX * _size(node.outputs[0]) if not backend.gpu and node.inputs[0].shape != node.inputs[1].shape else 0
+    return _INDEX * _size(node.outputs[0]) if node.inputs[0].shape != node.inputs[1].shape else 0
 
 
 def _alignments(node: Node, backend: Backend) -> int:
