@@ -6,8 +6,8 @@ from typing import Any, Callable
 
 from mxnet.gluon import Block
 
-from .fitting.membership import Membership, require_net
-from .fitting.verification import Report, verification
+from .membership import Membership, require_net
+from .verification import Report, verification
 
 
 def recompute(net: Block, memory_limit: int | float | str | None = None) -> Block:

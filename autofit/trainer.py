@@ -8,11 +8,11 @@ from typing import Any, Callable
 from mxnet import gluon
 
 from .errors import UsageError
-from .fitting.membership import Membership, require_net
-from .fitting.options import explicit
-from .fitting.profile import Profile
 from .internals import optimizers
+from .membership import Membership, require_net
+from .options import explicit
 from .planning.plan import Plan
+from .profile import Profile
 
 
 class _Fitted(gluon.Trainer):
@@ -24,7 +24,7 @@ class _Fitted(gluon.Trainer):
     @property
     def plan(self) -> Plan | None:
         """The plan of the last training call; None before the first."""
-        return self._last_plan if self._is_closed else self._membership.fitting.plan
+        return self._last_plan if self._is_closed else self._membership.plan
 
     @property
     def profile(self) -> Profile:
@@ -36,7 +36,7 @@ class _Fitted(gluon.Trainer):
         self._profile = self._membership.profile
 
     def forward_backward(self, fn: Callable[..., Any], *batch: Any, batch_axis: Any = None) -> Any:
-        """Equals the lines below, in micro-batches. The loss must be a sum over rows: one for each sample or token.
+        """Equals the lines below, which are fitted in the same way.
 
         with autograd.record():
             out = fn(*batch)
@@ -68,7 +68,7 @@ class _Fitted(gluon.Trainer):
     def close(self) -> None:
         """Releases the net. From then on both behave as in plain Gluon."""
         if not self._is_closed:
-            self._last_plan, self._is_closed = self.plan, True
+            self._last_plan, self._is_closed = self._membership.fitting.plan, True
             self._membership.close()
             del self._membership
 

@@ -16,7 +16,7 @@ def empty_cache_folder(tmp_path, monkeypatch):
 def no_trainer_left_over():
     """Trainers in one process share the device's budget, so one test's must not reach the next."""
     yield
-    accounts = sys.modules.get("autofit.fitting.accounts")
-    for fitting in list(accounts.tenants.values()) if accounts else ():
+    session = (module := sys.modules.get("autofit.session")) and module.running()
+    for fitting in session.fittings() if session else ():
         for member in fitting.members:
             member.close()

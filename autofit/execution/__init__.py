@@ -1,1 +1,1 @@
-"""Running a batch in parts: passes, replay, accumulation, trials and the check."""
+"""Runs a program on real arrays: parts, checkpoints, offloading, and the sums of gradients with their check."""

@@ -6,7 +6,7 @@ import ast
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, Hashable, Iterable, Mapping, NamedTuple, Sequence, Tuple
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
@@ -68,6 +68,7 @@ class Value:
     node: Node | None = None  # None for a leaf: an input, a parameter, or something computed earlier
     requires_grad: bool = False  # a gradient that arrives here goes on to some variable
     name: str = ""  # of the parameter, if it is one
+    origin: int | None = None  # finds the traced array in each step that has this graph
 
     @property
     def shape(self) -> Shape:
@@ -91,7 +92,7 @@ class Node:
     block: str = ""
     compiled: Compiled | None = None
     is_view: bool = False  # the script made it with `reshape`, `detach` or a contiguous index, so it owns no memory
-    origin: Hashable = None  # finds the traced call in each step that has this graph
+    origin: int = -1  # finds the traced call in each step that has this graph
 
     def __repr__(self) -> str:
         return f"{self.op.name}({', '.join(map(repr, self.inputs))})"
@@ -101,7 +102,7 @@ class Node:
         marks = self.recording, self.training, self.block, self.compiled, self.is_view, self.origin
         node = Node(op or self.op, tuple(inputs), (), *marks)
         node.outputs = tuple(
-            Value(spec, node, like.requires_grad)
+            Value(spec, node, like.requires_grad, origin=like.origin)
             for like, spec in zip(self.outputs, specs or [each.spec for each in self.outputs])
         )
         return node

@@ -7,11 +7,15 @@ import re
 
 from .nodes import Node, Operator
 
+ALIAS = "_alias"  # an array, as the block that it was given to sees it
+BODY = "__body__"  # the attribute that holds a loop or a branch, as JSON
 BATCHNORMS = ("BatchNorm", "BatchNorm_v1", "_contrib_SyncBatchNorm", "_contrib_BatchNormWithReLU")
 # These make up a gradient of their own, whatever arrives at their output.
 LOSS_LAYERS = re.compile(r"SoftmaxOutput|SVMOutput|\w+RegressionOutput|MakeLoss|make_loss|IdentityAttachKLSparseReg")
 
-_DRAWS = re.compile(r"_random_(?!pdf)|_sample_|_shuffle|_image_random_|_npi_(\w*normal|uniform|choice|multinomial|bern)")
+_DRAWS = re.compile(
+    r"_random_(?!pdf)|_sample_|_shuffle|_image_random_|_npi_(\w*normal|uniform|choice|multinomial|bern)"
+)
 _PASSES_NO_GRADIENT = re.compile(
     r"BlockGrad|.*(zeros|ones|arange)_like|arg(max|min|sort|max_channel)|one_hot|round|rint|ceil|floor|trunc|fix|"
     r"(shape|size)_array|.*(_equal|_greater|_lesser|logical_).*|_contrib_box_(en|de)code|_contrib_MultiBoxPrior"
@@ -80,3 +84,8 @@ def flowing_inputs(node: Node) -> list[int]:
     if not node.recording:
         return []
     return [at for at, value in enumerate(node.inputs) if value.requires_grad and passes_gradient(node.op, at)]
+
+
+def is_opaque(op: Operator) -> bool:
+    """Whether it may do anything at all, so that it is never tried, checked or recomputed."""
+    return op.name in ("Custom", "_contrib_BatchNormWithReLU") or BODY in op.attrs

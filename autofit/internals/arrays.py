@@ -1,16 +1,75 @@
-"""Writing to arrays without `array[:] = ...`, whose indexing takes a quarter of a millisecond each time."""
+"""What NDArray's own methods do slowly, or not at all."""
 
 from __future__ import annotations
 
+import ctypes
+import functools
 from typing import Sequence
 
 import mxnet as mx
 import numpy as np
+from mxnet.base import _LIB, NDArrayHandle, check_call
 from mxnet.ndarray import NDArray
+from mxnet.ndarray.ndarray import _new_alloc_handle
+
+from ..graph.nodes import Shape, Spec
+
+_names: dict[tuple[int, int], str] = {}
+
+
+@functools.lru_cache(maxsize=None)
+def context_of(device: str) -> mx.Context:
+    kind, _, number = device.partition("(")
+    return mx.Context(kind, int(number[:-1]))
+
+
+def spec_of(array: NDArray) -> Spec:
+    kind, number = ctypes.c_int(), ctypes.c_int()
+    check_call(_LIB.MXNDArrayGetContext(array.handle, ctypes.byref(kind), ctypes.byref(number)))
+    if (key := (kind.value, number.value)) not in _names:
+        _names[key] = str(array.context)
+    return Spec(array.shape, np.dtype(array.dtype), _names[key], array.stype)
+
+
+def computing_device(device: str) -> str:
+    """Where an operator on arrays in shared or pinned memory puts its result."""
+    return "cpu(0)" if device.startswith("cpu_") else device
+
+
+def unallocated(spec: Spec) -> NDArray:
+    """It takes memory when it is first written."""
+    return NDArray(_new_alloc_handle(spec.shape, context_of(spec.device), True, spec.dtype))
+
+
+def allocated(spec: Spec) -> NDArray:
+    return NDArray(_new_alloc_handle(spec.shape, context_of(spec.device), False, spec.dtype))
+
+
+def zeros(spec: Spec) -> NDArray:
+    return mx.nd.zeros(spec.shape, context_of(spec.device), spec.dtype, stype=spec.stype)
+
+
+def reshaped(array: NDArray, shape: Shape) -> NDArray:
+    """A classic view, recorded as `reshape` is. The size is not checked."""
+    handle = NDArrayHandle()
+    check_call(
+        _LIB.MXNDArrayReshape64(
+            array.handle, len(shape), (ctypes.c_int64 * len(shape))(*shape), 0, ctypes.byref(handle)
+        )
+    )
+    return NDArray(handle)
+
+
+def memory_of(array: NDArray) -> int:
+    """The address of a dense array's elements. One in MKLDNN's blocked layout is made plain, in place."""
+    address = ctypes.c_void_p()
+    array.wait_to_read()
+    check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
+    return address.value or 0
 
 
 def set_to_zero(arrays: Sequence[NDArray]) -> None:
-    """For dense arrays on one device."""
+    """For dense arrays on one device. `array[:] = 0` takes a quarter of a millisecond for each."""
     if arrays:
         mx.nd.reset_arrays(*arrays, num_arrays=len(arrays))
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import operator
+import functools
 import threading
-from typing import Any, Callable, Hashable, Iterable, Iterator
+from typing import Any, Callable, ContextManager, Iterable, Iterator
 
 import mxnet as mx
 from mxnet.gluon import Block, HybridBlock, Parameter
@@ -20,32 +20,13 @@ def walk(net: Block) -> list[Block]:
     return list(blocks.values())
 
 
-class Hybridization:
-    """How a net's blocks are hybridized. Each `hybridize` counts as a change, since the next trace may differ."""
-
-    def __init__(self, blocks: Iterable[Block]) -> None:
-        self._blocks = [block for block in blocks if isinstance(block, HybridBlock)]
-        self._flags: list[Any] = [None] * len(self._blocks)
-        self.mode: Hashable = None
-        self.has_changed()
-
-    def has_changed(self) -> bool:
-        flags = [block._flags for block in self._blocks]
-        if all(map(operator.is_, flags, self._flags)):
-            return False
-        self._flags = flags
-        self.mode = repr([(block._active, block._flags) for block in self._blocks])
-        return True
+def devices_of(param: Parameter) -> list[mx.Context]:
+    return param._ctx_list if param._data is not None else param._deferred_init[1] if param._deferred_init else []
 
 
-def lives_on(param: Parameter, ctx: mx.Context) -> bool:
-    return ctx in (
-        param._ctx_list if param._data is not None else param._deferred_init[1] if param._deferred_init else ()
-    )
-
-
-def grad_reqs(params: Iterable[Parameter]) -> tuple[str, ...]:
-    return tuple([param._grad_req for param in params])
+def devices_of_net(blocks: Iterable[Block]) -> list[mx.Context]:
+    """Those of its first parameter."""
+    return next((devices_of(param) for block in blocks for param in block.params.values()), [])
 
 
 def is_deferred(param: Parameter) -> bool:
@@ -60,16 +41,6 @@ def arrays_on(param: Parameter, ctx: mx.Context) -> tuple[NDArray | None, NDArra
     return param._data[index], None if param._grad is None else param._grad[index]
 
 
-def trace_for_export(net: Block, args: tuple[Any, ...]) -> None:
-    """Leaves a hybridized net as a call would, for `export` to read."""
-    if (
-        isinstance(net, HybridBlock)
-        and net._active
-        and not (net._cached_graph and getattr(net, "_cached_op_args", True))
-    ):
-        net._build_cache(*args)
-
-
 def allocates_statically(blocks: Iterable[Block]) -> bool:
     return any(isinstance(block, HybridBlock) and dict(block._flags).get("static_alloc") for block in blocks)
 
@@ -81,15 +52,57 @@ def drop_compiled(blocks: Iterable[Block]) -> None:
             block._cached_op = None
 
 
-@contextlib.contextmanager
-def quiet_shape_inference() -> Iterator[None]:
-    """Before it raises, MXNet prints every argument's shape: pages for each wrong guess at the batch axis."""
-    names = vars(mx.symbol.symbol)
-    names["print"] = lambda *_: None
+def owns(param: Parameter, array: NDArray) -> bool:
+    return any(array is own for own in param._data or ())
+
+
+def has_sparse_gradient(param: Parameter) -> bool:
+    return bool(param._grad_stype != "default")
+
+
+class _Rerouted:
+    """A hybridized block with another function in place of its compiled graph."""
+
+    def __init__(self, block: HybridBlock, function: Callable[..., Any]) -> None:
+        self._block, self._cached_op, self._callback = block, function, None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._block, name)
+
+
+def call_rerouted(call: Callable[..., Any], block: HybridBlock, args: Any, function: Callable[..., Any]) -> Any:
+    """`call` is `HybridBlock._call_cached_op`. `function` gets the compiled graph, its symbol, and its arrays."""
+    if block._cached_op is None:
+        block._build_cache(*args)
+    if getattr(block, "_callback", None):
+        block._cached_op._register_op_hook(block._callback, block._monitor_all)
+    return call(_Rerouted(block, functools.partial(function, block._cached_op, block._cached_graph[1])), *args)
+
+
+def initialise_again_on(
+    failure: type[Exception], tries: int, attempt: Callable[[], ContextManager[None]], finish: Any, param: Parameter
+) -> None:
+    """`finish` is `Parameter._finish_deferred_init`. Values once drawn are kept: a second draw is not the seed's."""
+    recipe, copy_to_devices = param._deferred_init, param._init_impl
+
+    def keep_drawn(data: NDArray, ctx: Any) -> None:
+        nonlocal recipe
+        data.wait_to_read()
+        recipe = (*recipe[:3], data)
+        copy_to_devices(data, ctx)
+
+    param._init_impl = keep_drawn
     try:
-        yield
+        for left in reversed(range(tries)):
+            try:
+                with attempt():
+                    return finish(param)
+            except failure:
+                param._data, param._grad, param._deferred_init = None, None, recipe
+                if not left:
+                    raise
     finally:
-        names.pop("print", None)
+        del param._init_impl
 
 
 class Initialisation:
@@ -130,35 +143,6 @@ class Initialisation:
         with patched(Parameter, "_finish_deferred_init", noting(note_recipe)), patched(
             HybridBlock, "_get_graph", noting(self._note_graph)
         ):
-            yield
-
-    @contextlib.contextmanager
-    def keeping_what_is_drawn(self, wait: Callable[[], None]) -> Iterator[None]:
-        """Inside `watching`: `undo` spares sound values, since a second draw would not be the seed's."""
-        thread = threading.get_ident()
-
-        def finishing(original: Callable[[Parameter], None]) -> Callable[[Parameter], None]:
-            def finish(param: Parameter) -> None:
-                if threading.get_ident() != thread or not is_deferred(param):
-                    return original(param)
-                wait()
-                original(param)
-                wait()
-                del self._recipes[param]
-                self._shapes.pop(param, None)
-
-            return finish
-
-        def copying(original: Callable[..., None]) -> Callable[..., None]:
-            def copy_to_devices(param: Parameter, data: NDArray, ctx: Any) -> None:
-                if threading.get_ident() == thread and param in self._recipes:
-                    wait()
-                    self._recipes[param] = (*self._recipes[param][:3], data)
-                original(param, data, ctx)
-
-            return copy_to_devices
-
-        with patched(Parameter, "_finish_deferred_init", finishing), patched(Parameter, "_init_impl", copying):
             yield
 
     def undo(self) -> None:

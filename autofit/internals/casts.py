@@ -79,30 +79,33 @@ def forget_casts() -> None:
 
 
 @contextlib.contextmanager
-def sharing_casts() -> Iterator[None]:
-    """Has all uses of a weight share one cast, from the moment that AMP is initialised."""
+def sharing_casts(unless: Callable[[], bool] = bool) -> Iterator[None]:
+    """Has all uses of a weight share one cast, from the moment that AMP is initialised.
+
+    While `unless()`, casts of arrays are left to the tracer, which comes back to `shared_cast` when they run.
+    """
     with contextlib.ExitStack() as stack:
 
         def then_share(wrap_operators: Callable[..., None]) -> Callable[..., None]:
             def wrap(module: Any, *args: Any) -> None:
                 wrap_operators(module, *args)
                 if module is mx.nd:
-                    stack.enter_context(_sharing())
+                    stack.enter_context(_sharing(unless))
 
             return wrap
 
         if amp._amp_initialized:
-            stack.enter_context(_sharing())
+            stack.enter_context(_sharing(unless))
         else:  # a step of `amp.init`, which the script may have imported by name already
             stack.enter_context(patched(amp, "_wrap_symbol_functions", then_share))
         yield
 
 
 @contextlib.contextmanager
-def _sharing() -> Iterator[None]:
+def _sharing(unless: Callable[[], bool]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(patched(Parameter, "data", _noting_owner))
-        stack.enter_context(patched(amp, "_cast_symbol_NDArray", _sharing_cast))
+        stack.enter_context(patched(amp, "_cast_symbol_NDArray", functools.partial(_sharing_cast, unless)))
         stack.enter_context(patched(register, "_imperative_invoke", _resolving))
         stack.enter_context(patched(mx.nd, "CachedOp", lambda _: _HoistingOp))
         stack.callback(forget_casts)
@@ -125,9 +128,9 @@ def _noting_owner(original: Callable[..., NDArray]) -> Callable[..., NDArray]:
     return data
 
 
-def _sharing_cast(original: Cast) -> Cast:
+def _sharing_cast(unless: Callable[[], bool], original: Cast) -> Cast:
     def cast(value: Any, dtype: Any) -> Any:
-        if isinstance(value, (NDArray, Symbol)) and np.dtype(dtype) in _HALF_TYPES.values():
+        if isinstance(value, Symbol if unless() else (NDArray, Symbol)) and np.dtype(dtype) in _HALF_TYPES.values():
             return (_shared_symbol if isinstance(value, Symbol) else _shared_array)(value, dtype, original)
         return original(value, dtype)
 
@@ -173,12 +176,12 @@ def _shared_array(array: NDArray, dtype: Any, cast: Cast) -> NDArray:
 
 def _resolving(original: Callable[..., Any]) -> Callable[..., Any]:
     def invoke(handle: int, inputs: Sequence[NDArray], *rest: Any) -> Any:
-        return original(handle, _resolved(inputs), *rest)
+        return original(handle, resolved(inputs), *rest)
 
     return invoke
 
 
-def _resolved(inputs: Sequence[NDArray]) -> Sequence[NDArray]:
+def resolved(inputs: Sequence[NDArray]) -> Sequence[NDArray]:
     """An operator's inputs, with the half-precision copy in place of each later use."""
     uses = {at: each for at, each in enumerate(inputs) if type(each) is _LaterUse}
     if not uses:
@@ -262,6 +265,16 @@ def _cast_as_a_graph_does(array: NDArray, dtype: Any) -> NDArray:
     return mx.nd.amp_cast(twin(array), dtype=dtype)
 
 
+def is_on() -> bool:
+    return bool(amp._amp_initialized)
+
+
+def shared_cast(weight: NDArray, dtype: np.dtype) -> NDArray:
+    """Its result must pass through `resolved` on its way into an operator."""
+    is_half = dtype in _HALF_TYPES.values()
+    return _shared_array(weight, dtype, _cast_as_a_graph_does) if is_half else _cast_as_a_graph_does(weight, dtype)
+
+
 class _HoistingOp(mx.nd.CachedOp):
     """A compiled graph that takes its weights' casts from outside, so that its calls share them too."""
 
@@ -286,5 +299,5 @@ class _HoistingOp(mx.nd.CachedOp):
                 args[position] if dtype is None else _shared_array(args[position], dtype, _cast_as_a_graph_does)
                 for position, dtype in self._sources
             ]
-            args = tuple(_resolved(inputs))
+            args = tuple(resolved(inputs))
         return super().__call__(*args, **kwargs)

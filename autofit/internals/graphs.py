@@ -6,18 +6,18 @@ an operator. Those names are the only way to learn which arrays a backward pass 
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import json
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Iterable, Sequence
 
 import mxnet as mx
 from mxnet.base import _LIB, NDArrayHandle, check_call
 from mxnet.ndarray import NDArray, _ndarray_cls
 
-from .native import graph_node
+from .native import graph_node, knows_graph_nodes
 
-_mxnet_backward = _LIB.MXAutogradBackwardEx
+_mxnet_backward, _mark_variables = _LIB.MXAutogradBackwardEx, _LIB.MXAutogradMarkVariables
+_REQUESTS = {"write": 1, "add": 3}
 
 
 def from_handle(handle: int | ctypes.c_void_p) -> NDArray:
@@ -34,7 +34,7 @@ def twin(array: NDArray) -> NDArray:
 
 
 def _symbol(array: NDArray) -> mx.sym.Symbol | None:
-    if not graph_node(array).address:
+    if not graph_node(array).address and knows_graph_nodes():
         return None
     handle = ctypes.c_void_p()
     failed = _LIB.MXAutogradGetSymbol(array.handle, ctypes.byref(handle))  # fails once backward has cleared the node
@@ -65,7 +65,7 @@ def takes_gradient(array: NDArray) -> bool:
     address = graph_node(array).address
     if address and not ctypes.c_size_t.from_address(address).value:  # a node begins with its operator
         return array.grad is not None
-    return bool(address and variables_of([array]))
+    return bool(variables_of([array]))
 
 
 def symbol_json(symbol: mx.sym.Symbol) -> dict[str, Any]:
@@ -75,17 +75,12 @@ def symbol_json(symbol: mx.sym.Symbol) -> dict[str, Any]:
     return dict(json.loads(text.value or b""))
 
 
-def edges_of(arrays: Iterable[NDArray]) -> dict[str, list[str]]:
-    """For each node behind the arrays, the nodes that it reads."""
-    graph = _group(arrays)
-    nodes = [] if graph is None else symbol_json(graph)["nodes"]
-    return {node["name"]: [nodes[entry[0]]["name"] for entry in node["inputs"]] for node in nodes}
-
-
 def as_variable(array: NDArray, gradient: NDArray, grad_req: str = "write") -> NDArray:
     """A new variable on the array's memory, whose gradient goes to the memory of `gradient`."""
-    variable = twin(array)
-    mx.autograd.mark_variables([variable], [twin(gradient)], grad_req)
+    variable, buffer = twin(array), twin(gradient)
+    check_call(
+        _mark_variables(1, handles([variable]), ctypes.byref(ctypes.c_uint(_REQUESTS[grad_req])), handles([buffer]))
+    )
     return variable
 
 
@@ -94,29 +89,15 @@ def set_fresh(variable: NDArray) -> None:
     variable._fresh_grad = True
 
 
-@contextlib.contextmanager
-def standing_in(pairs: Iterable[tuple[NDArray, NDArray]]) -> Iterator[None]:
-    """Makes each first array be the second, for all code that holds it."""
-    pairs = list(pairs)
-    own = [(array, array.handle) for array, _ in pairs]
-    try:
-        for array, stand_in in pairs:
-            array.handle = stand_in.handle
-        yield
-    finally:
-        for array, handle in own:
-            array.handle = handle
-
-
-def _handles(arrays: Sequence[NDArray | None]) -> Any:
+def handles(arrays: Sequence[NDArray | None]) -> Any:
     return (NDArrayHandle * len(arrays))(*(None if array is None else array.handle for array in arrays))
 
 
-def _merged(heads: Sequence[NDArray], head_grads: Sequence[NDArray | None]) -> tuple[list[NDArray], list[Any]]:
+def merged(heads: Sequence[NDArray], head_grads: Sequence[NDArray | None]) -> tuple[list[NDArray], list[Any]]:
     """Each head once, with the sum of its gradients: of a repeated head, MXNet keeps only the last."""
-    found: dict[tuple[int, int], tuple[NDArray, NDArray | None]] = {}
+    found: dict[Any, tuple[NDArray, NDArray | None]] = {}
     for head, gradient in zip(heads, head_grads):
-        key = graph_node(head)[:2]
+        key = graph_node(head)[:2] if knows_graph_nodes() else id(head)
         if key in found:
             first, second = (mx.nd.ones_like(head) if each is None else each for each in (found[key][1], gradient))
             gradient = first + second
@@ -125,23 +106,7 @@ def _merged(heads: Sequence[NDArray], head_grads: Sequence[NDArray | None]) -> t
 
 
 def backward(heads: Sequence[NDArray], head_grads: Sequence[NDArray | None], retain: bool, train_mode: bool) -> None:
-    """`autograd.backward`, past autofit's patch."""
-    heads, head_grads = _merged(heads, head_grads)
+    """`autograd.backward` from distinct heads, past autofit's patch."""
     check_call(
-        _mxnet_backward(len(heads), _handles(heads), _handles(head_grads), 0, None, retain, 0, train_mode, None, None)
+        _mxnet_backward(len(heads), handles(heads), handles(head_grads), 0, None, retain, 0, train_mode, None, None)
     )
-
-
-def gradients(
-    heads: Sequence[NDArray], head_grads: Sequence[NDArray | None], variables: Sequence[NDArray], train_mode: bool
-) -> list[NDArray]:
-    """`autograd.grad` with the graph retained, past autofit's patch."""
-    heads, head_grads = _merged(heads, head_grads)
-    found, stypes = ctypes.POINTER(NDArrayHandle)(), ctypes.POINTER(ctypes.c_int)()
-    check_call(
-        _mxnet_backward(
-            *(len(heads), _handles(heads), _handles(head_grads), len(variables), _handles(variables)),
-            *(1, 0, train_mode, ctypes.byref(found), ctypes.byref(stypes)),
-        )
-    )
-    return [_ndarray_cls(NDArrayHandle(found[i]), stype=stypes[i]) for i in range(len(variables))]

@@ -1,74 +1,166 @@
-"""The three places where autofit steps into a script: a block's call, a backward pass, and MXNet's errors.
+"""Where autofit steps into a script: at calls of blocks, at operators, at backward, and wherever an array is written.
 
-Backward is caught at the C function, which every route reaches, however it was imported.
+Much is caught at the C function, which every route reaches, however it was imported.
 """
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
-from typing import Any, Callable, ContextManager, Iterator
+from typing import Any, Callable, ContextManager, Iterable, Iterator, NamedTuple, Protocol, Sequence
 
 import mxnet as mx
-from mxnet.base import _LIB
-from mxnet.gluon import Block, Trainer
-from mxnet.ndarray import NDArray
+from mxnet.base import _LIB, check_call
+from mxnet.gluon import Block, HybridBlock, Parameter, Trainer
+from mxnet.ndarray import NDArray, register
+from mxnet.ndarray._internal import CachedOp
 
-from .graphs import from_handle
+from . import graphs
 from .patching import patched
 
-Forward = Callable[..., Any]
+Original = Callable[..., Any]
+
+_wait_for_all = _LIB.MXNDArrayWaitAll
+# For each C function that writes to arrays, the argument that is one of them or a list of them. None: it is not told.
+_WRITERS = {
+    "MXNDArraySyncCopyFromCPU": 0,
+    "MXNDArraySyncCopyFromNDArray": 0,
+    **{f"MXKVStorePull{kind}{ex}": 3 for kind in ("", "WithSparse", "RowSparse") for ex in ("", "Ex")},
+    **{f"MXKVStore{kind}{ex}": 6 for kind in ("PushPull", "Broadcast") for ex in ("", "Ex")},
+    "MXDataIterNext": None,
+    "MXDataIterBeforeFirst": None,
+    "MXExecutorForward": None,
+    "MXExecutorBackwardEx": None,
+}
 
 
-class BackwardRequest:
+class _Heads(list):  # type: ignore[type-arg]
+    """Arrays on their way to the C function, whose handles have not been asked for."""
+
+
+class BackwardRequest(NamedTuple):
     """A call of `backward` or `autograd.grad`."""
 
-    def __init__(self, function: Callable[..., int], arguments: tuple[Any, ...]) -> None:
-        self._function, self._arguments = function, arguments
-        self.is_grad = bool(arguments[3])
-        self.retain, self.create_graph, self.train_mode = (bool(flag.value) for flag in arguments[5:8])
+    heads: Sequence[NDArray]
+    head_grads: Sequence[NDArray | None]
+    retain: bool
+    train_mode: bool
+    create_graph: bool = False
+    variables: Sequence[NDArray] = ()
+    rest: tuple[Any, ...] = ()  # the C function's further arguments
 
-    def heads(self) -> list[NDArray]:
-        return [from_handle(handle) for handle in self._arguments[1]]
-
-    def head_grads(self) -> list[NDArray | None]:
-        handles = self._arguments[2] or [None] * self._arguments[0]
-        return [from_handle(handle) if handle else None for handle in handles]
-
-    def run_as_written(self) -> None:
-        mx.base.check_call(self._function(*self._arguments))
+    def run(self, heads: Sequence[NDArray], head_grads: Sequence[NDArray | None]) -> None:
+        """As asked, from these heads."""
+        if not self.rest:
+            return graphs.backward(heads, head_grads, self.retain, self.train_mode)
+        return check_call(
+            graphs._mxnet_backward(len(heads), graphs.handles(heads), graphs.handles(head_grads), *self.rest)
+        )
 
 
-def routing_calls(route: Callable[[Block], Forward | None]) -> ContextManager[None]:
-    """Lets `route(block)` name a function to run in place of `block.forward`. The block's hooks run as ever."""
+def _request(count: int, heads: Any, head_grads: Any, *rest: Any) -> BackwardRequest:
+    if not isinstance(heads, _Heads):
+        heads = [graphs.from_handle(handle) for handle in heads]
+        head_grads = [graphs.from_handle(handle) if handle else None for handle in head_grads or [None] * count]
+    retain, create_graph, train_mode = (bool(flag.value) for flag in rest[2:5])
+    variables = [graphs.from_handle(handle) for handle in rest[1]] if rest[0] else []
+    return BackwardRequest(heads, head_grads, retain, train_mode, create_graph, variables, rest)
 
-    def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+
+def _parse_head(heads: Any, head_grads: Any) -> tuple[_Heads, list[Any]]:
+    heads, head_grads = ([each] if isinstance(each, NDArray) else each for each in (heads, head_grads))
+    assert head_grads is None or len(heads) == len(head_grads), "heads and head_grads must be lists of the same length"
+    return _Heads(heads), list(head_grads or [None] * len(heads))
+
+
+class Listener(Protocol):
+    """Each method that takes `original` stands in for it."""
+
+    def call_block(self, original: Original, block: Block, *args: Any) -> Any: ...
+
+    def call_hybridized(self, original: Original, block: HybridBlock, *args: Any) -> Any: ...
+
+    def call_compiled(self, original: Original, compiled: Any, *arrays: NDArray, **options: Any) -> Any: ...
+
+    def call_function(self, original: Original, function: Any, *arrays: NDArray) -> Any: ...
+
+    def invoke(
+        self, original: Original, handle: int, arrays: Any, keys: Any, values: Any, out: Any, *flags: bool
+    ) -> Any: ...
+
+    def initialise(self, original: Original, param: Parameter) -> None: ...
+
+    def note_owner(self, array: NDArray, param: Parameter) -> None: ...
+
+    def backward(self, request: BackwardRequest) -> None: ...
+
+    def before_write(self, handles: Iterable[int] | None) -> None: ...
+
+    def before_seed(self) -> None: ...
+
+    def before_marking(self) -> None: ...
+
+    def before_waiting(self) -> None: ...
+
+
+def _through(method: Callable[..., Any]) -> Callable[[Original], Original]:
+    def wrap(original: Original) -> Original:
         @functools.wraps(original)
-        def call(block: Block, *args: Any) -> Any:
-            forward = route(block)
-            if forward is None:
-                return original(block, *args)
-            for hook in block._forward_pre_hooks.values():
-                hook(block, args)
-            out = forward(*args)
-            for hook in block._forward_hooks.values():
-                hook(block, args, out)
-            return out
+        def replacement(*args: Any, **options: Any) -> Any:
+            return method(original, *args, **options)
 
-        return call
+        return replacement
 
-    return patched(Block, "__call__", wrap)
+    return wrap
 
 
-def routing_backward(run: Callable[[BackwardRequest], None]) -> ContextManager[None]:
-    def wrap(original: Callable[..., int]) -> Callable[..., int]:
-        def backward(*arguments: Any) -> int:
-            run(BackwardRequest(original, arguments))
-            return 0
+def _after(action: Callable[..., None]) -> Callable[[Original], Original]:
+    def wrap(original: Original) -> Original:
+        def replacement(*args: Any) -> Any:
+            action(*args)
+            return original(*args)
 
-        return backward
+        return replacement
 
-    return patched(_LIB, "MXAutogradBackwardEx", wrap)
+    return wrap
+
+
+@contextlib.contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    def data(original: Original, param: Parameter, *args: Any, **options: Any) -> NDArray:
+        array = original(param, *args, **options)
+        listener.note_owner(array, param)
+        return array
+
+    def backward(*arguments: Any) -> int:
+        listener.backward(_request(*arguments))
+        return 0
+
+    def writing(position: int | None, *arguments: Any) -> None:
+        written = None if position is None else arguments[position]
+        listener.before_write([written.value or 0] if isinstance(written, ctypes.c_void_p) else written)
+
+    patches = [
+        (Block, "__call__", _through(listener.call_block)),
+        (HybridBlock, "_call_cached_op", _through(listener.call_hybridized)),
+        (CachedOp, "__call__", _through(listener.call_compiled)),
+        (mx.autograd.Function, "__call__", _through(listener.call_function)),
+        (register, "_imperative_invoke", _through(listener.invoke)),
+        (Parameter, "_finish_deferred_init", _through(listener.initialise)),
+        (Parameter, "data", _through(data)),
+        (mx.autograd, "_parse_head", lambda _: _parse_head),
+        (_LIB, "MXAutogradBackwardEx", lambda _: backward),
+        (_LIB, "MXAutogradMarkVariables", _after(lambda *_: listener.before_marking())),
+        (_LIB, "MXNDArrayWaitAll", _after(listener.before_waiting)),
+        (_LIB, "MXNDArrayToDLPack", _after(functools.partial(writing, 0))),
+        *((_LIB, name, _after(lambda *_: listener.before_seed())) for name in ("MXRandomSeed", "MXRandomSeedContext")),
+        *((_LIB, name, _after(functools.partial(writing, at))) for name, at in _WRITERS.items() if hasattr(_LIB, name)),
+    ]
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patched(*patch))
+        yield
 
 
 @contextlib.contextmanager
@@ -84,17 +176,28 @@ def translating_errors(translate: Callable[[Exception], Exception]) -> Iterator[
 def noting_trainers(note: Callable[[Trainer], None]) -> ContextManager[None]:
     """Calls `note` with each new `gluon.Trainer`."""
 
-    def wrap(original: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(original)
-        def create(trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-            original(trainer, *args, **kwargs)
-            note(trainer)
+    def create(original: Original, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        original(trainer, *args, **kwargs)
+        note(trainer)
 
-        return create
+    return patched(Trainer, "__init__", _through(create))
 
-    return patched(Trainer, "__init__", wrap)
+
+def noting_modules(note: Callable[[], None]) -> ContextManager[None]:
+    """Calls `note` whenever a program of the Module API binds its graph."""
+
+    def bind(original: Original, *args: Any, **kwargs: Any) -> None:
+        note()
+        original(*args, **kwargs)
+
+    return patched(mx.module.Module, "bind", _through(bind))
+
+
+def wait_for_all() -> None:
+    """`nd.waitall`, past autofit's patch."""
+    check_call(_wait_for_all())
 
 
 def drain() -> None:
     """Waits for the engine, and drops the error that it may hold."""
-    _LIB.MXNDArrayWaitAll()
+    _wait_for_all()

@@ -17,8 +17,10 @@ from mxnet.ndarray import NDArray
 from mxnet.ndarray._internal import _imperative_invoke
 from mxnet.symbol._internal import _symbol_creator
 
-from ..graph.nodes import Operator, Shape
-from .graphs import symbol_json
+from ..graph.nodes import Operator, Shape, Spec
+from ..graph.traits import ALIAS, BODY
+from .arrays import reshaped, unallocated
+from .graphs import symbol_json, twin
 
 
 @functools.lru_cache(maxsize=None)
@@ -35,6 +37,15 @@ def operator_handle(name: str) -> int:
     return handle.value or 0
 
 
+@functools.lru_cache(maxsize=None)
+def _input_count_attribute(name: str) -> str:
+    """An imperative call fills it in by itself, and a symbol does not."""
+    text, count, texts = ctypes.c_char_p, ctypes.c_uint(), ctypes.POINTER(ctypes.c_char_p)
+    answers = [text(), text(), count, texts(), texts(), texts(), text(), text()]
+    check_call(_LIB.MXSymbolGetAtomicSymbolInfo(ctypes.c_void_p(operator_handle(name)), *map(ctypes.byref, answers)))
+    return (answers[6].value or b"").decode()  # type: ignore[attr-defined]
+
+
 _LIST_FLAG = (False,) * (mx.__version__ >= "1.7")  # `output_is_list`
 
 
@@ -49,7 +60,9 @@ def symbol_of(op: Operator, input_count: int) -> mx.sym.Symbol:
     """The operator on variables named "0", "1" and so on."""
     with mx.AttrScope():
         variables = [mx.sym.var(str(at)) for at in range(input_count)]
-    keys, values = list(op.attrs), list(op.attrs.values())
+    counted = _input_count_attribute(op.name)
+    attrs = {counted: str(input_count), **op.attrs} if counted else op.attrs
+    keys, values = list(attrs), list(attrs.values())
     return _symbol_creator(operator_handle(op.name), variables, None, keys, values, op.name, False, *_LIST_FLAG)
 
 
@@ -77,8 +90,10 @@ def infer(symbol: mx.sym.Symbol, known: Mapping[str, tuple[Shape, np.dtype]]) ->
     return [(tuple(shape), np.dtype(dtype)) for shape, dtype in zip(shapes, dtypes)]
 
 
-def compiled_alone(node: Mapping[str, Any]) -> mx.nd.CachedOp:
+@functools.lru_cache(maxsize=64)
+def _compiled_alone(text: str) -> mx.nd.CachedOp:
     """One node of a symbol's JSON as a compiled graph: the only way to run a loop or a branch with its body."""
+    node = json.loads(text)
     count = len(node["inputs"])
     nodes = [{"op": "null", "name": str(at), "inputs": []} for at in range(count)]
     nodes.append({**node, "inputs": [[at, 0, 0] for at in range(count)]})
@@ -86,3 +101,21 @@ def compiled_alone(node: Mapping[str, Any]) -> mx.nd.CachedOp:
     graph = {"nodes": nodes, "arg_nodes": list(range(count)), "heads": heads}
     version = {"attrs": symbol_json(mx.sym.var("x"))["attrs"]}
     return mx.nd.CachedOp(mx.sym.load_json(json.dumps({**graph, **version})))
+
+
+def apply(op: Operator, is_view: bool, inputs: Sequence[NDArray], output: Spec) -> list[NDArray]:
+    """A traced node, as the script's own call would have run it."""
+    if is_view:
+        if op.name == "BlockGrad":
+            return [inputs[0].detach()]
+        if op.name == ALIAS:
+            return [twin(inputs[0])]
+        if op.name == "slice":
+            return [twin(inputs[0])[tuple(map(slice, op.get("begin"), op.get("end")))]]
+        return [reshaped(inputs[0], output.shape)]
+    if op.name == "_copyto":
+        return invoke(op, inputs, unallocated(output))
+    if BODY in op.attrs:
+        made = _compiled_alone(op.attrs[BODY])(*inputs)
+        return made if isinstance(made, list) else [made]
+    return invoke(op, inputs)

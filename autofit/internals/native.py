@@ -101,6 +101,10 @@ def workspaces(ctx: mx.Context) -> Workspaces:
     return known[key]
 
 
+def is_sharing_workspace() -> bool:
+    return _is_sharing
+
+
 def share_one_workspace(is_sharing: bool) -> bool:
     """What MXNET_CPU_TEMP_COPY=1 would have done at the start. Returns whether this is a change.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Iterable
+from typing import Any, Callable, Iterable
 
 import mxnet as mx
 import numpy as np
@@ -46,12 +46,16 @@ def _trained_weights(trainer: Trainer, ctx: mx.Context) -> dict[int, NDArray]:
     return {index: data for index, (data, grad) in enumerate(arrays) if data is not None and grad is not None}
 
 
-def trainer_bytes(trainer: Trainer, ctx: mx.Context) -> tuple[int, int]:
+def trainer_bytes(trainer: Trainer, ctx: mx.Context, allocated: Callable[[int], int]) -> tuple[int, int]:
     """What the trainer holds on a device, and what it will add at its first update."""
     weights = _trained_weights(trainer, ctx)
     if not weights:
         return 0, 0
-    total = state_bytes(trainer._optimizer, ((data.size, data.dtype) for data in weights.values()))
+    padded = (
+        (allocated(data.size * (width := np.dtype(data.dtype).itemsize)) // width, data.dtype)
+        for data in weights.values()
+    )
+    total = state_bytes(trainer._optimizer, padded)
     if len(trainer._contexts) > 1 or trainer._distributed:
         # A store keeps its own copy of each weight, and a buffer in which it merges the gradients.
         total += 2 * sum(data.size * np.dtype(data.dtype).itemsize for data in weights.values())

@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 from ..errors import AutofitError, DoesNotFitError
-from ..execution import failures
+from ..devices import recovery
 from ..internals import hooks
 from ..planning import notes
 from . import say
@@ -21,14 +21,14 @@ _patches = contextlib.ExitStack()
 
 
 def _note_failed_allocation(error: Exception) -> Exception:
-    if failures.is_out_of_memory(error):
+    if recovery.is_out_of_memory(error):
         notes.note("allocation failed")
     return error
 
 
 def _note_uncaught(error: BaseException | None) -> bool:
     """Whether the error is autofit's or memory's."""
-    is_memory = isinstance(error, MemoryError) or (error is not None and failures.is_out_of_memory(error))
+    is_memory = isinstance(error, MemoryError) or (error is not None and recovery.is_out_of_memory(error))
     if is_memory and not isinstance(error, DoesNotFitError):  # that one is a verdict, which a new process would repeat
         notes.note("out of memory")
     return is_memory or isinstance(error, AutofitError)

@@ -1,1 +1,1 @@
-"""The planner: arithmetic over measured sizes, with no use of MXNet."""
+"""From a graph and a budget to a program: plain arithmetic, with no use of MXNet."""

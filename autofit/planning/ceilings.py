@@ -2,42 +2,30 @@
 
 from __future__ import annotations
 
-_FIRST_PATIENCE = 8
+_FIRST_PATIENCE = 8  # steps
 
 
-class Ceilings:
-    """The most input elements that a micro-batch may hold, without and with recomputation."""
+class Ceiling:
+    """The most bytes that a plan may need, whatever the budget says."""
 
     def __init__(self) -> None:
-        self.fatal: dict[bool, int] = {}  # set by processes that were killed, and never lifted
-        self._failed: dict[bool, int] = {}
+        self.nbytes: int | None = None
+        self._failed_at = 0
         self._patience = _FIRST_PATIENCE
-        self._calm_calls = 0
+        self._calm_steps = 0
         self._has_grown = False
 
-    @property
-    def is_lowered(self) -> bool:
-        return bool(self._failed)
-
-    def most_rows(self, row_elements: int) -> dict[bool, int]:
-        return {
-            recomputed: min(each[recomputed] for each in (self.fatal, self._failed) if recomputed in each)
-            // max(1, row_elements)
-            for recomputed in {*self.fatal, *self._failed}
-        }
-
-    def note_failure(self, recomputed: bool, elements: int) -> None:
-        self._failed[recomputed] = elements // 2
-        self._calm_calls = 0
+    def note_failure(self, need: int) -> None:
+        self.nbytes, self._failed_at, self._calm_steps = need // 2, max(need, self._failed_at), 0
         if self._has_grown:  # growing back was a mistake, and each failure leaks
             self._patience *= 8
             self._has_grown = False
 
-    def note_call(self, batch_elements: int) -> bool:
-        """Counts a call. True if the ceilings rise with it."""
-        self._calm_calls += 1
-        if self._calm_calls <= self._patience:
+    def note_step(self) -> bool:
+        """True if the ceiling rises with it."""
+        self._calm_steps += 1
+        if self.nbytes is None or self._calm_steps <= self._patience:
             return False
-        self._failed = {key: 2 * value + 1 for key, value in self._failed.items() if 2 * value + 1 < batch_elements}
-        self._calm_calls, self._has_grown = 0, True
+        self.nbytes = 2 * self.nbytes + 1 if 2 * self.nbytes + 1 < self._failed_at else None
+        self._calm_steps, self._has_grown = 0, True
         return True

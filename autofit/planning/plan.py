@@ -1,10 +1,12 @@
-"""What autofit has decided for a call."""
+"""What autofit has decided for a call, as the user sees it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..sizes import format_size
+
+_MOST_STAGES_SHOWN = 12
 
 
 def equal_sizes(rows: int, parts: int) -> tuple[int, ...]:
@@ -21,11 +23,15 @@ def fixed_sizes(rows: int, size: int) -> tuple[int, ...]:
 class Plan:
     """How a batch is run. Sizes are in bytes, for one device."""
 
-    sizes: tuple[int, ...]  # the rows of each micro-batch
+    sizes: tuple[int, ...]  # the rows of each micro-batch, in the most finely cut stage
     recompute: bool
     peak: int  # expected
     budget: int
     reason: str
+    net: str = field(default="", compare=False)
+    stages: tuple[str, ...] = field(default=(), compare=False)
+    largest_whole: str = field(default="", compare=False)
+    is_exact: bool = True
 
     @property
     def batch(self) -> int:
@@ -46,10 +52,18 @@ class Plan:
         )
 
     def __str__(self) -> str:
-        return (
-            f"batch:          {self.batch}\n"
-            f"micro-batch:    {self._shape()}\n"
-            f"expected peak:  {format_size(self.peak)}\n"
-            f"budget:         {format_size(self.budget)}\n"
-            f"why:            {self.reason}"
-        )
+        stages = [(f"stage {number}", text) for number, text in enumerate(self.stages, 1)]
+        if len(stages) > _MOST_STAGES_SHOWN:
+            half = _MOST_STAGES_SHOWN // 2
+            stages[half:-half] = [("...", f"{len(stages) - 2 * half} more stages")]
+        lines = [
+            ("net", self.net),
+            ("batch", str(self.batch)),
+            ("micro-batch", self._shape()),
+            ("expected peak", format_size(self.peak)),
+            ("budget", format_size(self.budget)),
+            ("why", self.reason),
+            *stages,
+            ("largest whole", self.largest_whole),
+        ]
+        return "\n".join(f"{label + ':':16}{text}" for label, text in lines if text)

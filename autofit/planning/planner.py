@@ -1,190 +1,253 @@
-"""Chooses how to run a batch, or says which measurement it lacks to do so.
+"""Chooses the cheapest exact program that fits.
 
-The order: the whole batch; the whole batch with recomputation, where a split would change the gradient; the fewest
-micro-batches; micro-batches with recomputation. A size is approached from below, so that no trial runs out of memory.
+`_tiers` lists the ways from the cheapest kind to the dearest. The first tier in which something fits decides.
 """
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field, replace
-from typing import Iterator, Mapping, NamedTuple, Optional, Sequence
+from typing import Callable, Iterator, Mapping, Optional, Sequence
 
-from .curve import Curve
-from .demand import LEANEST_LOSS, Demand, Predict
+from ..graph import traits
+from ..graph.graph import Graph
+from ..graph.nodes import Node, Value, ancestors
+from ..splitting.assignment import Assignment, Splits, assign_rows
+from ..splitting.rewrites import layer_by_layer
+from ..splitting.stretches import stretches_of
+from .checkpoints import Checkpoints
 from .plan import equal_sizes, fixed_sizes
+from .program import Program, Setting, Stage
+from .scheduling import schedule
+from .strategies import Inner, MicroBatches, Once, Whole, in_one_piece
 
-Keep = Optional[float]
-"""The share of the activations that recomputation keeps; None for no recomputation."""
-
-_KEEP_LADDER = (0.75, 0.5, 0.25)
-_LONGEST_STRIDE = 8  # from one trial's size to the next
-_WORST_SLOPE = 4  # times the true one, from a few rows, where buffers of a fixed size still come into use
+_WORTH_OFFLOADING = 256 << 10  # bytes
+_OFFLOADED_SHARES = (1.0, 0.75, 0.5, 0.25)
+_CUT_TRIES = 6
+_ALWAYS_RECOMPUTED = 0.75  # the most of the activations that is kept when recomputation is asked for
+_NEARLY = 0.75  # of the best size, for one that divides the batch
 
 
 @dataclass(frozen=True)
 class Request:
-    demand: Demand
+    setting: Setting
     room: int
     may_split: bool = True
-    may_recompute: bool = True
-    must_recompute: bool = False
-    spare_time: bool = True  # recompute no more than the room calls for
-    split_changes_gradient: bool = False
-    micro_batch: int | None = None
-    fewest_rows: int = 1
-    most_rows: Mapping[bool, int] = field(default_factory=dict)  # after failures, without and with recomputation
-    workspace_copies: int = 1  # in a whole batch that runs as written; trials and all other ways share one
-    trial_room: int = 0  # what a trial has on top of `room`, such as the place of optimizer state to come
-    whole_share: float = 1.0  # of the room, what a whole batch's graph may take; other calls need the rest
+    recompute: bool | str = "auto"
+    spares_time: bool = True  # recompute no more than the room calls for
+    batchnorm: str = "auto"
+    micro_batches: Mapping[int, int] = field(default_factory=dict)  # fixed sizes, by the rows of their batch
+    may_lower: bool = False  # a fixed size that does not fit
+    may_offload: bool = True
 
 
-class Trial(NamedTuple):
-    rows: int
-    keep: Keep
+Way = Callable[[], Optional[Program]]
 
 
-class Choice(NamedTuple):
-    sizes: tuple[int, ...]
-    keep: Keep
-    keep_last: bool  # the last micro-batch's graph fits beside the loss
-    need: int
+def is_live(node: Node) -> bool:
+    return traits.is_live_batchnorm(node.op, node.training)
 
 
-Curves = Mapping[Keep, Optional[Curve]]
-"""None stands for a way of running whose smallest trial ran out of memory."""
+class Planner:
+    def __init__(self, graph: Graph, rows: Assignment, request: Request) -> None:
+        self._graph, self._rows, self._request = graph, rows, request
+        self._may_recompute = request.recompute is not False and bool(graph.heads)
+        self._must_recompute = request.recompute is True and bool(graph.heads)
+        self._has_batchnorm = any(map(is_live, rows.splits))
+
+    def choose(self) -> Program:
+        """If nothing fits, the leanest."""
+        tried: list[Program] = []
+        for tier in self._tiers():
+            found = list(filter(None, (way() for way in tier)))
+            if fitting := list(filter(self._fits, found)):
+                return min(fitting, key=lambda program: program.demand.cost)
+            tried += found
+        return min(tried, key=lambda program: program.need)
+
+    def _tiers(self) -> Iterator[list[Way]]:
+        graph, splits, request, way = self._graph, self._rows.splits, self._request, functools.partial
+        is_exact = request.batchnorm != "per_micro_batch" and self._has_batchnorm
+        if any(size < count for count, size in request.micro_batches.items()):
+            splits = splits if graph.heads or not is_exact else self._around(is_live)
+            yield [way(self._in_parts, graph, splits, self._must_recompute, is_fixed=True)]
+            if not request.may_lower:
+                return
+        elif not self._must_recompute:
+            yield [way(self._program, graph, {})]
+        if not request.may_split:
+            splits = {}
+        coupled = self._after(lambda node: graph.runs_once(node) or (is_exact and is_live(node))) if splits else {}
+        exact = self._around(is_live) if is_exact and splits else splits
+        if splits and not self._must_recompute:
+            # Keeping a fused RNN whole also keeps the dropout that plain Gluon would draw.
+            yield [way(self._in_parts, graph, coupled, most_parts=None if is_exact else 32)]
+            yield [way(self._in_parts, graph, exact)] * (len(exact) > len(coupled) or not is_exact)
+        if self._may_recompute:
+            yield [way(self._with_checkpoints, {})]
+            yield [way(self._with_checkpoints, coupled)] * (0 < len(coupled) < len(splits))
+        layered = layer_by_layer(graph, splits) if is_exact and splits and request.recompute is not False else None
+        offloading = [way(self._with_checkpoints, {}, True)] * self._may_recompute
+        if layered:
+            on_device = [way(self._layered, *layered, (0.0,))]
+            offloading.append(way(self._layered, *layered, _OFFLOADED_SHARES))
+            if request.setting.backend.gpu:
+                offloading += on_device
+            else:  # on a CPU the place to offload to is a file
+                yield on_device
+        elif splits:
+            if self._may_recompute:
+                yield [way(self._in_parts, graph, exact, True)]
+            yield [way(self._in_finer_parts, is_exact)]
+            offloading.append(way(self._in_parts, graph, exact, offloaded=1.0))
+        yield offloading * request.may_offload
+        if is_exact and splits and request.batchnorm == "auto" and graph.heads:
+            yield [way(self._in_parts, graph, splits)]
+            yield [way(self._in_parts, graph, splits, True)] * self._may_recompute
+
+    def _fits(self, program: Program) -> bool:
+        return program.need <= self._request.room
+
+    def _around(self, is_whole: Callable[[Node], bool]) -> Splits:
+        return {node: split for node, split in self._rows.splits.items() if not is_whole(node)}
+
+    def _after(self, is_whole: Callable[[Node], bool]) -> Splits:
+        before = ancestors(node.outputs[0] for node in self._graph.nodes if is_whole(node))
+        return self._around(before.__contains__)
+
+    def _program(
+        self,
+        graph: Graph,
+        splits: Splits,
+        sizes: Callable[[int], tuple[int, ...]] = lambda count: (count,),
+        inner: Inner = in_one_piece,
+        whole: Callable[[Sequence[Node]], Sequence[Stage]] = lambda nodes: [Whole(nodes)],
+        offloaded: float = 0.0,
+    ) -> Program:
+        """`offloaded` is the share of what crosses between stages that leaves the device, the earliest first."""
+        splits = {node: split for node, split in splits.items() if len(sizes(split.count)) > 1}
+        while True:
+            stages: list[Stage] = []
+            for nodes in stretches_of(graph, splits):
+                if nodes[0] in splits:
+                    stages.append(MicroBatches(nodes, splits, sizes(splits[nodes[0]].count), inner))
+                else:
+                    is_once = graph.runs_once(nodes[0])
+                    stages += [Once(nodes[0], nodes[0].origin in graph.done)] if is_once else whole(nodes)
+            away = _earliest(graph, stages, offloaded)
+            program = schedule(graph, stages, replace(self._request.setting, offloaded=away))
+            repeated = {node for step in program.steps if not step.is_last for node in step.stage.nodes}
+            in_doubt = inner is not in_one_piece
+            twice = {
+                n for n in splits if graph.runs_once(n) and (in_doubt or n in repeated or n.origin in graph.lasting)
+            }
+            if not twice:
+                program.splits_batchnorm = any(map(is_live, splits))
+                return program
+            splits = {node: split for node, split in splits.items() if node not in twice}
+
+    def _in_parts(
+        self,
+        graph: Graph,
+        splits: Splits,
+        recomputed: bool = False,
+        is_fixed: bool = False,
+        most_parts: int | None = None,
+        **how: object,
+    ) -> Program | None:
+        """The fewest parts that fit. All stages are cut in the same proportion."""
+        request = self._request
+        if not splits:
+            return self._program(graph, {}) if is_fixed else None
+        longest = max((count for count in self._rows.batches.values()), default=0) * (not how.pop("finest", False))
+        longest = longest if longest > 1 else max(split.count for split in splits.values())
+
+        def inner(part: Graph) -> Sequence[Stage]:
+            return Checkpoints(part.nodes, [*part.heads, *part.targets], request.setting.backend).stages(0)
+
+        def attempt(size: int) -> Program:
+            @functools.lru_cache(maxsize=None)
+            def sizes(count: int) -> tuple[int, ...]:
+                most, fixed = -(-count * size // longest), request.micro_batches.get(count)
+                if fixed is not None and (is_fixed or fixed <= most):
+                    return fixed_sizes(count, fixed)
+                return equal_sizes(count, -(-count // most))
+
+            return self._program(graph, splits, sizes, inner if recomputed else in_one_piece, **how)  # type: ignore[arg-type]
+
+        if is_fixed and (self._fits(best := attempt(longest)) or len({each.count for each in splits.values()}) == 1):
+            return best
+        low, high = -(-longest // (most_parts or longest)), -(-longest // 2)
+        if not self._fits(best := attempt(low)):
+            return best
+        while low < high:
+            middle = (low + high + 1) // 2
+            if self._fits(program := attempt(middle)):
+                low, best = middle, program
+            else:
+                high = middle - 1
+        # On a card, each further size costs a search for algorithms, and blocks that the pool cannot reuse.
+        divisor = next(size for size in range(low, 0, -1) if longest % size == 0)
+        return attempt(divisor) if request.setting.backend.gpu and low > divisor >= _NEARLY * low else best
+
+    def _in_finer_parts(self, is_exact: bool) -> Program | None:
+        splits = assign_rows(self._graph, finer_than=max(self._rows.batches.values(), default=1)).splits
+        splits = {node: split for node, split in splits.items() if not (is_exact and is_live(node))}
+        return self._in_parts(self._graph, splits, finest=True)
+
+    def _layered(self, graph: Graph, splits: Splits, shares: Sequence[float]) -> Program | None:
+        best = None
+        for share in shares:
+            program = self._in_parts(graph, splits, offloaded=share)
+            assert program is not None
+            if best is not None and not (self._fits(program) and program.demand.cost < best.demand.cost):
+                break
+            best, program.is_layer_by_layer = program, True
+        return best
+
+    def _with_checkpoints(self, splits: Splits, offloaded: bool = False) -> Program | None:
+        """The largest stretch that runs whole is cut, and as little of it recomputed as fits."""
+        graph, request = self._graph, self._request
+        stretches = [each for each in stretches_of(graph, splits) if each[0] not in splits and len(each) > 1]
+        if not stretches:
+            return self._program(graph, {})
+        largest = max(stretches, key=lambda nodes: sum(value.nbytes for node in nodes for value in node.outputs))
+        inside, kept = set(largest), {*graph.heads, *graph.targets, *graph.extras}
+        outputs = [
+            value
+            for node in largest
+            for value in node.outputs
+            if value in kept or any(reader not in inside for reader, _ in graph.readers.get(value, ()))
+        ]
+        cuts = Checkpoints(largest, outputs, request.setting.backend, offloaded)
+
+        def attempt(limit: float) -> Program:
+            def whole(nodes: Sequence[Node]) -> Sequence[Stage]:
+                return cuts.stages(limit) if list(nodes) == largest else [Whole(nodes)]
+
+            if splits:
+                return self._in_parts(graph, splits, whole=whole) or self._program(graph, {})
+            return self._program(graph, {}, whole=whole, offloaded=float(offloaded))
+
+        best, low, high = attempt(cuts.least), float(cuts.least), float(min(cuts.total, request.room))
+        if self._must_recompute:
+            high = min(high, cuts.total * _ALWAYS_RECOMPUTED)
+        for _ in range(_CUT_TRIES if request.spares_time and not splits and low < high else 0):
+            middle = (low + high) / 2
+            if self._fits(program := attempt(middle)):
+                low, best = middle, program
+            else:
+                high = middle
+        return best
 
 
-def splits(rows: int, most: int, fewest_rows: int = 1) -> Iterator[tuple[int, ...]]:
-    """The most equal split for each micro-batch size up to `most`, from the largest down."""
-    parts = max(2, -(-rows // max(most, fewest_rows)))
-    while parts * fewest_rows <= rows:
-        sizes = equal_sizes(rows, parts)
-        yield sizes
-        size = sizes[0]
-        if size != sizes[-1] and rows % size == 0:
-            yield equal_sizes(rows, rows // size)
-        if size == 1:
-            return
-        parts = -(-rows // (size - 1))
-
-
-def as_run(request: Request, curve: Curve, sizes: Sequence[int], keep: Keep) -> Curve:
-    """The measured curve, as it holds for this way of running."""
-    return curve if len(sizes) == 1 and keep is None else curve.with_one_workspace(request.workspace_copies)
-
-
-def _first_fitting(request: Request, predict: Predict, options: Sequence[tuple[int, ...]]) -> tuple[int, ...] | None:
-    return next((sizes for sizes in options if request.demand.need(predict, sizes) <= request.room), None)
-
-
-def next_trial_size(request: Request, curve: Curve, wanted: int) -> int | None:
-    """The largest step towards `wanted` that is safe to measure."""
-
-    def is_safe(predict: Predict, rows: int) -> bool:
-        usage = predict(rows)
-        inputs = rows * request.demand.row_bytes
-        return (
-            usage.with_workspace(usage.workspace // request.workspace_copies).peak + inputs
-            <= request.room + request.trial_room
-        )
-
-    largest = curve.largest
-    rows = min(wanted, largest * (_LONGEST_STRIDE if len(curve.points) > 1 else 4))
-    while rows > largest and not is_safe(curve.at_most, rows):
-        rows = (rows + largest) // 2
-    if rows >= min(wanted, largest * 1.25):
-        return rows
-    # One point bounds too loosely where most of the peak is the weights'; only a second can show that.
-    return largest + 1 if len(curve.points) == 1 and is_safe(curve.expected, largest + 1) else None
-
-
-def _second_look(request: Request, curve: Curve, ruled_out: Sequence[tuple[int, ...]]) -> int | None:
-    """A size to measure before a line from far below may rule these options out. The largest comes first."""
-    if not ruled_out:
-        return None
-    if len(curve.points) == 1:  # it counts what does not grow once for each row, so it rules nothing out
-        return max(ruled_out[0]) if max(ruled_out[0]) > curve.largest else None
-    wanted = max(ruled_out[-1]) // 4
-    may_fit = request.demand.need(curve.expected, ruled_out[-1]) < _WORST_SLOPE * request.room
-    return wanted if may_fit and wanted >= curve.largest * (_LONGEST_STRIDE if curve.is_straight else 2) else None
-
-
-def _fit(request: Request, curves: Curves, keep: Keep, options: Sequence[tuple[int, ...]]) -> Choice | Trial | None:
-    if not options:
-        return None
-    if keep not in curves:
-        return Trial(request.fewest_rows, keep)
-    if (measured := curves[keep]) is None:
-        return None
-    curve = as_run(request, measured, options[0], keep)
-    sizes = _first_fitting(request, curve.expected, options)
-    wanted = _second_look(request, curve, options if sizes is None else options[: options.index(sizes)])
-    if wanted is not None and (rows := next_trial_size(request, measured, wanted)) is not None:
-        return Trial(rows, keep)
-    if sizes is not None and request.demand.need(curve.at_most, sizes) > request.room and max(sizes) > curve.largest:
-        if (rows := next_trial_size(request, measured, max(sizes))) is not None:
-            return Trial(rows, keep)
-        sizes = _first_fitting(request, curve.at_most, options)
-    return None if sizes is None else _choice(request, curve, sizes, keep)
-
-
-def _choice(request: Request, curve: Curve, sizes: tuple[int, ...], keep: Keep) -> Choice:
-    keep_last = request.demand.need(curve.at_most, sizes, keep_last=True) <= request.room
-    return Choice(sizes, keep, keep_last, request.demand.need(curve.expected, sizes, keep_last))
-
-
-def _whole(request: Request, recomputed: bool) -> list[tuple[int, ...]]:
-    rows = request.demand.rows
-    return [(rows,)] if rows <= max(request.fewest_rows, request.most_rows.get(recomputed, rows)) else []
-
-
-def _split(request: Request, recomputed: bool) -> list[tuple[int, ...]]:
-    rows = request.demand.rows
-    return list(splits(rows, request.most_rows.get(recomputed, rows), request.fewest_rows)) if request.may_split else []
-
-
-def _whole_recomputed(request: Request, curves: Curves) -> Choice | Trial | None:
-    whole = _whole(request, recomputed=True)
-    leanest = _fit(request, curves, 0.0, whole)
-    if not isinstance(leanest, Choice) or request.most_rows or not request.spare_time:
-        return leanest
-    if None not in curves:
-        return Trial(request.fewest_rows, None) if leanest.need * 2 < request.room else leanest
-    if (plain := curves[None]) is None:
-        return leanest
-    plain_need = request.demand.need(as_run(request, plain, whole[0], 0.0).expected, whole[0])
-    for keep in _KEEP_LADDER:
-        hopeful = leanest.need + keep * (plain_need - leanest.need) <= request.room
-        if hopeful and (found := _fit(request, curves, keep, whole)) is not None:
-            return found
-    return leanest
-
-
-def _fixed(request: Request, curves: Curves, size: int) -> Choice | Trial | None:
-    keep = 0.0 if request.must_recompute else None
-    if keep not in curves:
-        return Trial(request.fewest_rows, keep)
-    curve, sizes = curves[keep], fixed_sizes(request.demand.rows, size)
-    return None if curve is None else _choice(request, as_run(request, curve, sizes, keep), sizes, keep)
-
-
-def _outcomes(request: Request, curves: Curves) -> Iterator[Choice | Trial | None]:
-    if not request.must_recompute:
-        shared = replace(request, room=int(request.room * request.whole_share))
-        yield _fit(shared, curves, None, _whole(request, recomputed=False))
-    if request.may_recompute and (request.must_recompute or request.split_changes_gradient or not request.may_split):
-        yield _whole_recomputed(request, curves)
-    if not request.must_recompute:
-        yield _fit(request, curves, None, _split(request, recomputed=False))
-    if request.may_recompute:
-        yield _fit(request, curves, 0.0, _whole(request, recomputed=True) + _split(request, recomputed=True))
-
-
-def decide(request: Request, curves: Curves) -> Choice | Trial | None:
-    """The way to run the batch, the trial to make before asking again, or None if nothing fits."""
-    if request.micro_batch is not None:
-        return _fixed(request, curves, request.micro_batch)
-    for each in (request, replace(request, demand=replace(request.demand, loss_copies=LEANEST_LOSS))):
-        if (outcome := next(filter(None, _outcomes(each, curves)), None)) is not None:
-            return outcome
-    return None
+def _earliest(graph: Graph, stages: Sequence[Stage], share: float) -> set[Value]:
+    kept = {*graph.targets, *graph.extras}
+    read = {value for stage in stages for value in stage.reads if value.nbytes >= _WORTH_OFFLOADING} - kept
+    crossing = [value for stage in stages for node in stage.nodes for value in node.outputs if value in read]
+    found, left = set(graph.streamed), share * sum(value.nbytes for value in crossing)
+    for value in crossing:
+        if left > 0:
+            found.add(value)
+            left -= value.nbytes
+    return found

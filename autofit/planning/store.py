@@ -11,9 +11,10 @@ import functools
 import hashlib
 import json
 import os
+import time
 import warnings
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Any, Callable, Iterator, Mapping
 
 import filelock
 import platformdirs
@@ -21,11 +22,10 @@ import psutil
 
 from ..errors import AutofitWarning
 from . import notes
-from .curve import Curve, Usage
-from .shapes import MeasuredCurves, RowSizes
 
-FORMAT = 1
-_MOST_SHAPES = 200
+FORMAT = 2
+_MOST_WORKSPACES = 4000
+FATAL_DAYS = 7
 _DAMAGE = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 _warned: set[Path] = set()
 
@@ -56,35 +56,25 @@ class Entry:
     """What is remembered under one key."""
 
     def __init__(self, document: dict[str, Any] | None = None) -> None:
-        document = document or {"curves": [], "fatal": [], "trying": {}}
-        self.measured: dict[RowSizes, MeasuredCurves] = {}
-        for item in document["curves"]:
-            points = {
-                int(rows): Usage(**{name: int(n) for name, n in usage.items()})
-                for rows, usage in item["points"].items()
-            }
-            if min(points) < 1 or min(min(usage) for usage in points.values()) < 0:
-                raise ValueError("a size is negative")
-            keep = None if item["keep"] is None else float(item["keep"])
-            self.measured.setdefault(tuple(map(int, item["row_sizes"])), {})[keep] = Curve(points)
-        self.trying = {process: (bool(each[0]), int(each[1])) for process, each in document["trying"].items()}
-        self.fatal = {bool(recomputed): int(elements) for recomputed, elements in document["fatal"]}
+        document = document or {"workspaces": {}, "fatal": None, "trying": {}}
+        self.workspaces = {name: (int(forward), int(back)) for name, (forward, back) in document["workspaces"].items()}
+        self.trying = {process: (int(need), float(since)) for process, (need, since) in document["trying"].items()}
+        deaths = [(int(document["fatal"][0]), float(document["fatal"][1]))] if document["fatal"] else []
+        if min([0, *(size for pair in (*self.workspaces.values(), *self.trying.values(), *deaths) for size in pair)]):
+            raise ValueError("a size is negative")
         for process in [process for process in self.trying if not _is_running(process)]:
-            recomputed, elements = self.trying.pop(process)
-            self.fatal[recomputed] = min(elements // 2, self.fatal.get(recomputed, elements))
+            need, since = self.trying.pop(process)
+            deaths.append((need // 2, since))
+        self._fatal = min((each for each in deaths if time.time() - each[1] < FATAL_DAYS * 86400), default=None)
+
+    @property
+    def fatal(self) -> int | None:
+        """The most bytes that a plan may need, after a death."""
+        return self._fatal and self._fatal[0]  # type: ignore[return-value]
 
     def document(self) -> dict[str, Any]:
-        curves = [
-            {
-                "row_sizes": sizes,
-                "keep": keep,
-                "points": {rows: usage._asdict() for rows, usage in curve.points.items()},
-            }
-            for sizes, curves in list(self.measured.items())[-_MOST_SHAPES:]
-            for keep, curve in curves.items()
-            if curve is not None and curve.points
-        ]
-        return {"format": FORMAT, "curves": curves, "fatal": list(self.fatal.items()), "trying": self.trying}
+        workspaces = dict(list(self.workspaces.items())[-_MOST_WORKSPACES:])
+        return {"format": FORMAT, "workspaces": workspaces, "fatal": self._fatal, "trying": self.trying}
 
 
 class Store:
@@ -110,7 +100,8 @@ class Store:
             if document["format"] == FORMAT:
                 return Entry(document)
             self._enabled = False  # the file is another release's to keep
-            self._warn(f"have format {document['format']}, which this autofit does not read")
+            if document["format"] != 1:  # its sizes are those of trials of the script, which mean nothing to a graph
+                self._warn(f"have format {document['format']}, which this autofit does not read")
         except FileNotFoundError:
             pass
         except OSError as error:
@@ -136,15 +127,15 @@ class Store:
             self._enabled = False
             self._warn(f"cannot be written ({error.strerror or error})")
 
-    def remember(self, sizes: RowSizes, curves: MeasuredCurves) -> None:
-        self._update(lambda entry: entry.measured.setdefault(sizes, {}).update(curves))
+    def remember(self, workspaces: Mapping[str, tuple[int, int]]) -> None:
+        self._update(lambda entry: entry.workspaces.update(workspaces))
 
     @contextlib.contextmanager
-    def risking(self, recomputed: bool, elements: int) -> Iterator[None]:
-        """If the process dies in here, later ones stay under half of this many input elements."""
-        self._update(lambda entry: entry.trying.update({_own_identity(os.getpid()): (recomputed, elements)}))
+    def risking(self, need: int) -> Iterator[None]:
+        """If the process dies in here, later ones stay under half of this many bytes."""
+        self._update(lambda entry: entry.trying.update({_own_identity(os.getpid()): (need, time.time())}))
         try:
-            with notes.risking(self.path.stem, recomputed, elements):
+            with notes.risking(self.path.stem, False, need):
                 yield
         finally:
             self._update(lambda entry: entry.trying.pop(_own_identity(os.getpid()), None))

@@ -10,9 +10,9 @@ import numpy as np
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
-from ..batch.tree import nbytes
+from ..internals.nesting import nbytes
 from ..devices import device_of
-from ..execution import failures
+from ..devices import recovery as failures
 from ..sizes import MIB, format_size
 from ..trainer import Trainer
 from .scarcity import keep_no_freed_arrays, leaving_only

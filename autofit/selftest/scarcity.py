@@ -11,7 +11,7 @@ import mxnet as mx
 import psutil
 
 from ..devices import device_of
-from ..execution.failures import shed_caches
+from ..devices.recovery import shed_caches
 from ..sizes import GIB, KIB, MIB
 
 _SMALLEST_BALLAST = 16 * MIB  # a size that no pool rounds

@@ -44,5 +44,7 @@ class Split(NamedTuple):
             specs[at] = specs[at]._replace(shape=rows.of_part(specs[at].shape, size))
         if self.resize is None:
             return node.op, specs
-        shapes = [rows.of_part(each.shape, size) if rows else each.shape for each, rows in zip(node.inputs, self.inputs)]
+        shapes = [
+            rows.of_part(each.shape, size) if rows else each.shape for each, rows in zip(node.inputs, self.inputs)
+        ]
         return self.resize(node.op, shapes, [spec.shape for spec in specs]), specs

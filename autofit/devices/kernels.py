@@ -1,0 +1,44 @@
+"""MKLDNN's compiled kernels, which outlive the engine's threads: the last 1,024 stay, at up to 256 KiB each.
+
+MXNet exports no way to drop them. They can only be pushed out, by as many that hold next to nothing.
+"""
+
+from __future__ import annotations
+
+from typing import Hashable
+
+import mxnet as mx
+
+from ..sizes import MIB
+from .recovery import attempt
+
+_CAPACITY = 1024
+_FILLERS_BYTES = 5 * MIB
+_FEW_SIZES = 6  # their kernels are in the measurements
+
+
+class KernelCache:
+    def __init__(self) -> None:
+        self._sizes: dict[Hashable, int] = {}
+        self.is_growing = False
+
+    @staticmethod
+    def _most(budget: int) -> int:
+        return min(max(budget // 100, 3 * MIB), 16 * MIB)
+
+    def allowance(self, budget: int) -> int:
+        """What the kernels of sizes that are no longer in use may hold."""
+        return _FILLERS_BYTES + self._most(budget) if self.is_growing else 0
+
+    def note(self, key: Hashable, cached: int) -> None:
+        self._sizes[key] = min(cached, MIB)
+        self.is_growing |= len(self._sizes) > _FEW_SIZES
+
+    def is_full(self, budget: int) -> bool:
+        return self.is_growing and sum(self._sizes.values()) > self._most(budget)
+
+    def empty(self) -> None:
+        self._sizes.clear()
+        with mx.autograd.pause(), attempt():
+            for width in range(1, _CAPACITY + 1):
+                mx.nd.LRN(mx.nd.zeros((1, 1, 1, width), mx.cpu()), nsize=1).wait_to_read()

@@ -1,0 +1,121 @@
+"""Live BatchNorm: its batch's statistics, and their one update of the running ones.
+
+MXNet moves running statistics in backward, and cuDNN in forward. So a plan never shows them to the operator. It asks
+for each part's mean and variance instead, and makes the update itself once the step has succeeded.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple, Sequence
+
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from ..graph.nodes import Node, Operator
+from ..internals.arrays import set_values
+from ..internals.invoking import invoke
+
+_HAS_CUDNN = mx.runtime.Features().is_enabled("CUDNN")
+_SOME_EPS = 2**-10
+
+
+def moves_in_forward(op: Operator, device: str) -> bool:
+    return _HAS_CUDNN and device.startswith("gpu") and op.name == "BatchNorm" and not op.get("cudnn_off")
+
+
+class _Seen(NamedTuple):
+    count: int  # values for each channel
+    mean: NDArray
+    inverse_deviation: NDArray
+
+
+def _read(arrays: Sequence[NDArray]) -> list[np.ndarray]:
+    """Vectors on one device, fetched in one transfer."""
+    joined = mx.nd.concat(*(each.astype("float64", copy=False) for each in arrays), dim=0).asnumpy()
+    return np.split(joined, np.cumsum([each.size for each in arrays])[:-1])
+
+
+class Statistics:
+    """What one run of a program has seen."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, dict[int, _Seen]] = {}  # by the node's origin, and the part's first row
+
+    def normalise(
+        self, node: Node, op: Operator, start: int, x: NDArray, gamma: NDArray, beta: NDArray
+    ) -> list[NDArray]:
+        """BatchNorm's three outputs."""
+        with mx.autograd.pause():
+            scratch = [mx.nd.zeros(gamma.shape, gamma.context, gamma.dtype) for _ in range(2)]
+        outputs = invoke(op.with_attrs(output_mean_var=True), [x, gamma, beta, *scratch])
+        seen = _Seen(x.size // gamma.size, outputs[1].detach(), outputs[2].detach())
+        self._seen.setdefault(node.origin, {})[start] = seen
+        return outputs
+
+    def moments(self, node: Node, start: int, x: NDArray) -> NDArray:
+        """The part's mean and mean square. Its variance is found first, which float32 can do without cancelling."""
+        dtype = np.promote_types(x.dtype, np.float32)
+        ones = mx.nd.ones(x.shape[node.op.get("axis")], x.context, dtype)
+        with mx.autograd.train_mode():
+            outputs = self.normalise(node, Operator("BatchNorm", node.op.attrs), start, x, ones, ones.copy())
+        mean, inverse = (each.astype("float64") for each in outputs[1:])
+        return mx.nd.stack(mean, inverse**-2 + (mean * mean - node.op.get("eps")))
+
+    def moments_gradient(self, node: Node, start: int, x: NDArray, gradient: NDArray) -> NDArray:
+        """It is affine in x, which is what a frozen BatchNorm computes fastest."""
+        count, centre, _ = self._seen[node.origin][start]
+        slope = gradient[1] * (2 / count)
+        offset = gradient[0] / count + slope * centre.astype("float64")
+        frozen = {"axis": node.op.get("axis"), "eps": _SOME_EPS, "use_global_stats": True, "fix_gamma": False}
+        terms = [slope.astype(centre.dtype), offset.astype(centre.dtype), centre, mx.nd.ones_like(centre) - _SOME_EPS]
+        return invoke(Operator("BatchNorm", frozen), [x, *terms])[0]
+
+    def has_seen(self, origin: int) -> bool:
+        return origin in self._seen
+
+    def updates(self, moving: Sequence[tuple[int, Operator, NDArray, NDArray]]) -> list[tuple[NDArray, np.ndarray]]:
+        """The new running means and variances, given each node's origin, operator and those two arrays, in order."""
+        moving = [each for each in moving if each[0] in self._seen]
+        if not moving:
+            return []
+        arrays = [
+            array
+            for origin, _, *running in moving
+            for array in (*running, *(each for seen in self._seen[origin].values() for each in seen[1:]))
+        ]
+        values = iter(_read([each.as_in_context(arrays[0].context) for each in arrays]))
+        latest: dict[int, tuple[NDArray, np.ndarray]] = {}
+        for origin, op, *running in moving:
+            before, counts = [next(values), next(values)], [seen.count for seen in self._seen[origin].values()]
+            means, inverses = np.stack([[next(values), next(values)] for _ in counts], axis=1)
+            device, total = str(running[0].context), math.fsum(counts)
+            mean = np.average(means, axis=0, weights=counts)
+            variances = np.maximum(inverses**-2 - op.get("eps", 1e-3), 0)
+            variance = np.average(variances + (means - mean) ** 2, axis=0, weights=counts)
+            if moves_in_forward(op, device):  # cuDNN keeps the unbiased one
+                variance *= total / max(1, total - 1)
+            for array, old, new in zip(running, before, (mean, variance)):
+                old, momentum = latest.get(id(array), (array, old))[1], op.get("momentum", 0.9)
+                latest[id(array)] = array, momentum * old + (1 - momentum) * new
+        return list(latest.values())
+
+
+def apply(updates: Sequence[tuple[NDArray, np.ndarray]]) -> None:
+    for array, values in updates:
+        set_values(array, values.reshape(array.shape))
+
+
+def coefficients(op: Operator, moments: NDArray, gamma: NDArray, beta: NDArray) -> list[NDArray]:
+    """Gamma, beta, mean and variance for a frozen BatchNorm, which passes no gradient to the last two.
+
+    So the first two carry it: they equal the real gamma and beta, and change with the statistics as the output would.
+    """
+    dtype, eps = gamma.dtype, op.get("eps")
+    mean, square = moments[0], moments[1]
+    variance = mx.nd.relu(square - mean * mean)
+    fixed_mean, fixed_variance = mean.detach(), variance.detach()
+    scale = mx.nd.rsqrt(variance + eps) * (0 * gamma + 1 if op.get("fix_gamma") else gamma).astype("float64")
+    made = scale * mx.nd.sqrt(fixed_variance + eps), beta.astype("float64") - scale * (mean - fixed_mean)
+    return [each.astype(dtype) for each in (*made, fixed_mean, fixed_variance)]

@@ -1,0 +1,140 @@
+"""Whole values that are kept off the device: in pinned memory for a GPU, in a file for a CPU.
+
+The file has no name, so it is gone after any exit. Its blocks are taken when a place in it is made, so a full disk shows
+then, and as an error.
+"""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import math
+import os
+import tempfile
+from typing import Callable, Iterator
+
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from ..errors import OutOfMemoryError
+from ..graph.nodes import Operator, Spec
+from ..internals.arrays import allocated, context_of, memory_of, set_to_zero, unallocated
+from ..internals.invoking import invoke
+from ..planning.store import cache_folder
+from ..sizes import MIB, format_size
+from .parts import InMemory, Span, Stored, cast
+
+
+class Pinned(Stored):
+    def __init__(self, spec: Spec, array: NDArray, give_back: Callable[[], None]) -> None:
+        self.spec, self._host, self.close = spec, InMemory(spec._replace(device=str(array.context)), array), give_back  # type: ignore[method-assign]
+
+    def read(self, span: Span | None = None) -> NDArray:
+        part = self._host.read(span)
+        return invoke(Operator("_copyto"), [part], unallocated(self.spec._replace(shape=part.shape)))[0]
+
+    def write(self, part: NDArray, span: Span | None = None) -> None:
+        self._host.write(cast(part, self.spec.dtype), span)
+
+    def clear(self) -> None:
+        set_to_zero([self._host.array])
+
+
+class InFile(Stored):
+    def __init__(self, spec: Spec, file: int, offset: int, give_back: Callable[[], None]) -> None:
+        self.spec, self._file, self._offset, self.close = spec, file, offset, give_back  # type: ignore[method-assign]
+
+    def _runs(self, part: NDArray, span: Span | None) -> Iterator[tuple[memoryview, int]]:
+        """Each run of the part's memory, and where it lies in the file."""
+        before, count, after = span.folded(self.spec.shape) if span else (1, 1, math.prod(self.spec.shape))
+        start, stop, row = span.start if span else 0, span.stop if span else 1, after * self.spec.dtype.itemsize
+        length = (stop - start) * row
+        memory = memoryview((ctypes.c_char * (before * length)).from_address(memory_of(part))).cast("B")
+        for at in range(before):
+            yield memory[at * length : (at + 1) * length], self._offset + (at * count + start) * row
+
+    def _transfer(self, move: Callable[..., int], part: NDArray, span: Span | None) -> None:
+        for memory, offset in self._runs(part, span):
+            while memory:
+                done = move(self._file, [memory], offset)
+                memory, offset = memory[done:], offset + done
+
+    def read(self, span: Span | None = None) -> NDArray:
+        part = allocated(self.spec._replace(shape=span.of(self.spec.shape)) if span else self.spec)
+        self._transfer(os.preadv, part, span)
+        return part
+
+    def write(self, part: NDArray, span: Span | None = None) -> None:
+        try:
+            self._transfer(os.pwritev, cast(part, self.spec.dtype), span)
+        except OSError as error:
+            raise _disk_is_full(error, self.spec.nbytes) from error
+
+    def clear(self) -> None:
+        for at in range(0, self.spec.nbytes, MIB):
+            os.pwrite(self._file, bytes(min(MIB, self.spec.nbytes - at)), self._offset + at)
+
+
+class InNumpy(Stored):
+    """A value that the script reads to the host."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec, self.array = spec, np.empty(spec.shape, spec.dtype)
+
+    def _part(self, span: Span | None) -> np.ndarray:
+        return self.array.reshape(span.folded(self.spec.shape))[:, span.start : span.stop] if span else self.array
+
+    def read(self, span: Span | None = None) -> NDArray:
+        part = allocated(self.spec._replace(shape=span.of(self.spec.shape)) if span else self.spec)
+        part[:] = self._part(span).reshape(part.shape)
+        return part
+
+    def write(self, part: NDArray, span: Span | None = None) -> None:
+        place = self._part(span)
+        place[...] = part.asnumpy().reshape(place.shape)
+
+
+def _disk_is_full(error: OSError, nbytes: int) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"The step needs {format_size(nbytes)} more in {cache_folder()}, where it keeps activations that do not fit in "
+        f"memory ({error.strerror}). This batch has no gradient; the weights and optimizer state are those of the last "
+        "step. Free that disk, or set XDG_CACHE_HOME to a folder on another."
+    )
+
+
+class Spill:
+    """The places that one device offloads to. They are used again from step to step."""
+
+    def __init__(self, device: str) -> None:
+        self._ctx = context_of(device)
+        self._idle: dict[Spec, list[NDArray | int]] = collections.defaultdict(list)
+        self._file: tempfile._TemporaryFileWrapper[bytes] | None = None
+        self.nbytes = 0
+
+    def place_for(self, spec: Spec) -> Stored:
+        idle = self._idle[spec]
+        place = idle.pop() if idle else self._new_place(spec)
+        if isinstance(place, NDArray):
+            return Pinned(spec, place, lambda: idle.append(place))
+        assert self._file is not None
+        return InFile(spec, self._file.fileno(), place, lambda: idle.append(place))
+
+    def _new_place(self, spec: Spec) -> NDArray | int:
+        if self._ctx.device_type == "gpu":
+            place: NDArray | int = allocated(spec._replace(device=f"cpu_pinned({self._ctx.device_id})"))
+        else:
+            try:
+                cache_folder().mkdir(parents=True, exist_ok=True)
+                self._file = self._file or tempfile.TemporaryFile(dir=cache_folder())  # type: ignore[assignment]  # noqa: SIM115
+                os.posix_fallocate(self._file.fileno(), self.nbytes, spec.nbytes)  # type: ignore[union-attr]
+            except OSError as error:
+                raise _disk_is_full(error, spec.nbytes) from error
+            place = self.nbytes
+        self.nbytes += spec.nbytes
+        return place
+
+    def release(self) -> None:
+        """Between steps."""
+        if self._file is not None:
+            self._file.close()
+        self._idle, self._file, self.nbytes = collections.defaultdict(list), None, 0

@@ -1,0 +1,128 @@
+"""A trainer's share in a net's fitting, whatever class the trainer has."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, Iterator, Mapping
+
+import mxnet as mx
+from mxnet.gluon import Block, ParameterDict, Trainer
+from mxnet.ndarray import NDArray
+
+from . import session
+from .devices import recovery
+from .errors import OutOfMemoryError, UsageError
+from .internals import casts, mirror, nesting, optimizers
+from .options import checked_axis, explicit
+from .planning.plan import Plan
+from .profile import Profile
+from .tracing.tracer import is_inside_a_block, untraced
+
+_STATE_TRIES = 3
+
+
+def require_net(net: Any, usage: str) -> None:
+    if isinstance(net, (ParameterDict, dict, list, tuple)):
+        raise UsageError(
+            f"autofit needs the net itself, not a {type(net).__name__} of parameters, because it splits the net's "
+            f"calls. Write {usage}."
+        )
+    if not isinstance(net, Block):
+        raise UsageError(f"autofit needs a gluon.Block, not a {type(net).__name__}. Write {usage}.")
+
+
+class Membership:
+    def __init__(self, net: Block, trainer: Trainer | None, **options: Any) -> None:
+        self.options: Mapping[str, Any] = explicit(**options)
+        self.trainer = trainer
+        self._session = session.current()
+        if mirror.take_over():
+            self.options = {"recompute": True, **self.options}
+        self.profile = Profile()
+        self.fitting = self._session.join(net, self)
+        self._calls_at_last_step = self.fitting.training_calls
+        self._has_updated = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the net, and a pickle, are free of autofit."""
+        return bool, ()
+
+    @property
+    def plan(self) -> Plan | None:
+        self._session.engine.preview()
+        return self.fitting.plan
+
+    def forward_backward(self, function: Callable[..., Any], batch: tuple[Any, ...], batch_axis: Any) -> Any:
+        if not callable(function):
+            raise UsageError("forward_backward takes the function first, then the batch: forward_backward(fn, x, y).")
+        if mx.autograd.is_recording() or is_inside_a_block():
+            raise UsageError(
+                "forward_backward records by itself: call it outside autograd.record() and outside the net."
+            )
+        if not nesting.flatten(batch)[0]:
+            raise UsageError(
+                "forward_backward found no NDArray in the batch: pass the rows as NDArrays, after the function."
+            )
+        with mx.autograd.record():
+            result = self._session.tracer.enter_function(self.fitting, function, batch, checked_axis(batch_axis))
+        loss = next((each for each in nesting.leaves(result) if isinstance(each, NDArray)), None)
+        if loss is None:
+            raise UsageError("forward_backward's function must return a loss, or a tuple that begins with one.")
+        loss.backward()
+        return result
+
+    def before_update(self, batch_size: float) -> None:
+        """Makes sure that the update can run to its end: the gradients are sound, and the optimizer has its state."""
+        fitting, engine = self.fitting, self._session.engine
+        recovery.record.is_meeting = False
+        with engine.lock:
+            engine.before_waiting()
+            recovery.wait()
+            recovery.refuse_if_spoiled()
+            casts.forget_casts()
+            if fitting.training_calls == self._calls_at_last_step:
+                engine.context.reporter.warn(
+                    ("unfitted step", id(fitting)),
+                    "This step follows no call of the net itself, so micro_batch and batch_axis did not apply, and only "
+                    "the blocks that were called were fitted. Call net(x), not net.forward(x).",
+                )
+            self._calls_at_last_step = fitting.training_calls
+            if not self._has_updated:
+                self._create_states(batch_size)
+            if fitting.plan is not None:
+                self.profile._record(fitting.plan, fitting.gauge.read() if fitting.gauge else None, fitting.cause)
+                fitting.cause = None
+
+    def after_update(self) -> None:
+        recovery.note_update()
+        if not self._has_updated:
+            self._has_updated = True
+            self._session.context.books.recount()
+
+    def _create_states(self, batch_size: float) -> None:
+        for _ in range(_STATE_TRIES):
+            try:
+                with mx.autograd.pause(), recovery.attempt():
+                    optimizers.create_states(optimizers.missing_states(self.trainer, batch_size))
+                return
+            except recovery.AllocationFailed as failure:
+                cause = failure.cause
+            with untraced():
+                self._session.context.books.shed()
+        raise OutOfMemoryError(
+            f"There is no memory for the optimizer's state ({cause}). No weight has been updated. Free the device, or "
+            "use an optimizer with less state, such as SGD."
+        )
+
+    def close(self) -> None:
+        self._session.leave(self.fitting, self)
+
+
+@contextlib.contextmanager
+def recomputing(net: Block) -> Iterator[None]:
+    """`autofit.recompute(net)`, for a while."""
+    membership = Membership(net, None, recompute=True, remember=False)
+    try:
+        yield
+    finally:
+        membership.close()

@@ -1,0 +1,37 @@
+"""Time, in multiplications. It only ranks plans and words a warning: no result depends on it."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from ..graph.graph import Graph
+from ..graph.memory import Backend, work
+from ..graph.nodes import Node
+from .program import Action, Step
+
+_BACKWARD = 2  # times forward
+_PASSES = {Action.FORWARD: (1, 0), Action.RECORD: (1, 0), Action.BACKWARD: (0, 1), Action.REPLAY: (1, 1)}
+# By whether it is a GPU. A core does some 30 multiplications in a nanosecond, and a card 3,000; starting an operator
+# takes 40 microseconds, a file takes a byte in a nanosecond, and PCIe ten.
+_FOR_EACH_OPERATOR = {False: 1.2e6, True: 1.2e8}
+_FOR_EACH_BYTE_MOVED = {False: 30, True: 300}
+_FOR_EACH_BYTE_OF_WEIGHTS = 5
+
+
+def _forward(nodes: Sequence[Node], backend: Backend) -> float:
+    weights = sum(value.nbytes for node in nodes for value in node.inputs if value.name)
+    return sum(map(work, nodes)) + len(nodes) * _FOR_EACH_OPERATOR[backend.gpu] + weights * _FOR_EACH_BYTE_OF_WEIGHTS
+
+
+def of_step(step: Step, backend: Backend) -> float:
+    forward, backward = _PASSES[step.action]
+    return (forward + _BACKWARD * backward) * _forward(step.stage.nodes, backend)
+
+
+def of_moving(nbytes: int, backend: Backend) -> float:
+    return nbytes * _FOR_EACH_BYTE_MOVED[backend.gpu]
+
+
+def of_plain_gluon(graph: Graph, backend: Backend) -> float:
+    differentiated = [node for node in graph.nodes if not graph.differentiated.isdisjoint(node.outputs)]
+    return _forward(graph.nodes, backend) + _BACKWARD * _forward(differentiated, backend)

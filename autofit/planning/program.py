@@ -1,0 +1,161 @@
+"""A program: the stages of a graph, and the order in which each goes forward and backward."""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, AbstractSet, Any, Iterator, NamedTuple, Protocol, Sequence
+
+from ..graph import traits
+from ..graph.graph import Graph
+from ..graph.memory import Backend
+from ..graph.nodes import Node, Value, inputs_of
+
+if TYPE_CHECKING:
+    from .strategies import Part
+
+MOST_ELEMENTS = 2**31 - 2  # in one array, for MXNet's wheels
+
+
+class Action(enum.Enum):
+    FORWARD = "forward"  # nothing is saved
+    RECORD = "record"  # forward, and what backward needs is held
+    BACKWARD = "backward"  # from what is held
+    REPLAY = "replay"  # forward and backward at once
+
+
+@dataclass(eq=False)
+class Step:
+    stage: Stage
+    action: Action
+    makes: Sequence[Value] = ()  # the outputs that are stored now
+    heads: Sequence[Value] = ()  # the outputs at which a gradient arrives
+    variables: Sequence[Value] = ()  # the inputs that get one
+    zeros: Sequence[Value] = ()  # inputs that do not exist yet, and whose values the gradient does not depend on
+    releases: list[Value] = field(default_factory=list)
+    is_first: bool = False  # no earlier step has run these nodes
+    is_last: bool = True  # no later one will
+
+    @property
+    def reads(self) -> Sequence[Value]:
+        return () if self.action is Action.BACKWARD else [each for each in self.stage.reads if each not in self.zeros]
+
+    @property
+    def differentiates(self) -> bool:
+        return self.action in (Action.BACKWARD, Action.REPLAY)
+
+    @cached_property
+    def recorded(self) -> set[Node]:
+        """The nodes on a way from the variables to the heads."""
+        flowing, onward = set(self.variables), []
+        for node in self.stage.nodes if flowing else ():
+            if any(node.inputs[at] in flowing for at in traits.flowing_inputs(node)):
+                flowing.update(node.outputs)
+                onward.append(node)
+        wanted, found = set(self.heads), set()
+        for node in reversed(onward):
+            if not wanted.isdisjoint(node.outputs):
+                found.add(node)
+                wanted.update(node.inputs[at] for at in traits.flowing_inputs(node))
+        return found
+
+    @cached_property
+    def order(self) -> list[tuple[Node, list[Value]]]:
+        """The nodes that run, each with the values that are not needed after it."""
+        needed, found = {*self.makes, *self.heads}, []
+        for node in reversed(self.stage.nodes):
+            if self.is_first or not needed.isdisjoint(node.outputs):
+                found.append((node, list({*node.inputs, *node.outputs} - needed)))
+                needed.update(node.inputs)
+        return found[::-1]
+
+
+class Demand(NamedTuple):
+    """What a step takes beside the values and gradients that are stored whole."""
+
+    peak: int = 0
+    held: int = 0  # until the stage's backward pass
+    workspace: int = 0
+    cached: int = 0
+    cost: float = 0.0  # time, in multiplications
+    moved: int = 0  # bytes, to and from the host or the disk
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """What all stages of a program share."""
+
+    backend: Backend
+    offloaded: AbstractSet[Value] = frozenset()
+    adding: AbstractSet[Value] = frozenset()  # leaves whose buffers hold something that counts already
+    by_hand: AbstractSet[int | None] = frozenset()  # the origins of leaves that MXNet cannot be left to add to
+
+
+class Machine(Protocol):
+    """What stages run on. `execution` has the real one."""
+
+    def forward(self, step: Step) -> Any:
+        """Runs the stage's nodes and stores what the step makes. Returns what `backward` needs."""
+
+    def forward_once(self, step: Step) -> Any:
+        """The same for a node whose first run is its only one."""
+
+    def backward(self, step: Step, recording: Any) -> None: ...
+
+    def hold(self, stage: Stage, recording: Any) -> None: ...
+
+    def held(self, stage: Stage) -> Any: ...
+
+    def run_part(self, step: Step, part: Part, start: int) -> Iterator[None]: ...
+
+
+class Stage(ABC):
+    """Some nodes, and one way to run them."""
+
+    holds = False  # whether it keeps what backward needs from its first run, or else runs again
+
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.nodes = nodes
+        self.inputs = inputs_of(nodes)
+        self.reads: Sequence[Value] = self.inputs
+
+    @abstractmethod
+    def demand(self, step: Step, graph: Graph, setting: Setting) -> Demand: ...
+
+    @abstractmethod
+    def run(self, step: Step, machine: Machine) -> Iterator[None]:
+        """Yields whenever the work that it has queued must finish before more is."""
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @property
+    def sizes(self) -> tuple[int, ...] | None:
+        """Of its parts, if it has any."""
+        return None
+
+    @property
+    def recomputes(self) -> bool:
+        return False
+
+
+@dataclass(eq=False)
+class Program:
+    graph: Graph
+    stages: Sequence[Stage]
+    steps: Sequence[Step]
+    setting: Setting  # with all leaves that it adds to
+    demand: Demand
+    spilled: int = 0  # the most that is offloaded at one time
+    is_layer_by_layer: bool = False
+    splits_batchnorm: bool = False
+
+    @property
+    def need(self) -> int:
+        return self.demand.peak + self.demand.workspace + self.demand.cached
+
+    @property
+    def recomputes(self) -> bool:
+        return (self.is_layer_by_layer and bool(self.graph.heads)) or any(stage.recomputes for stage in self.stages)

@@ -1,0 +1,116 @@
+"""The process's state, in one object: the fitted nets, the tape, the engine, and the patches of MXNet."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import os
+import threading
+from typing import Any, Mapping, Sequence
+
+from mxnet.gluon import Block
+
+from .devices import recovery
+from .errors import AutofitError
+from .internals import hooks, mirror, native, threads
+from .options import Options
+from .stepping.context import Context
+from .stepping.coverage import Coverage
+from .stepping.engine import Engine
+from .stepping.fitting import Fitting, Member
+from .tracing.tape import Tape
+from .tracing.tracer import Tracer, untraced
+
+
+class Session:
+    """It lasts from the first net that is fitted until the last is released."""
+
+    def __init__(self) -> None:
+        self.coverage = Coverage()
+        self.context = Context(Tape(), self.coverage)
+        self.engine = Engine(self.context, self.coverage.covers)
+        self.tracer = Tracer(self.context.tape, self.engine)
+        self._patches = contextlib.ExitStack()
+        for patch in (
+            self.tracer.hooked(),
+            hooks.translating_errors(recovery.translate),
+            threads.interrupting_stranded_waits(AutofitError),
+        ):
+            self._patches.enter_context(patch)
+        recovery.start_afresh()
+
+    def fittings(self) -> Sequence[Fitting]:
+        return self.coverage.fittings()
+
+    def join(self, net: Block, member: Member) -> Fitting:
+        if self.coverage.nets:
+            gc.collect()  # a net that the script has dropped must not go on taking a share of the budget
+        with self.engine.lock:
+            fitting = self.coverage.nets.setdefault(id(net), Fitting(net))
+            self._set_members(fitting, [*fitting.members, member])
+            return fitting
+
+    def leave(self, fitting: Fitting, member: Member) -> None:
+        with self.engine.lock:
+            self._set_members(fitting, [each for each in fitting.members if each is not member])
+        self.close_if_idle()
+
+    def _set_members(self, fitting: Fitting, members: Sequence[Member]) -> None:
+        fitting.set_members(members, {})
+        if not members:
+            self.coverage.nets.pop(id(fitting.net), None)
+        self.coverage.note_nets()
+        self.context.books.recount()
+        self.context.replan()
+
+    def set_defaults(self, options: Mapping[str, Any] | None) -> None:
+        """With options, every block is fitted, with a Trainer or without."""
+        self.coverage.is_total = options is not None
+        self.context.books.defaults = Options(**(options or {}), splits=True)
+        self.context.replan()
+
+    def close_if_idle(self) -> None:
+        global _session
+        if self.coverage.nets or self.coverage.is_total or _session is not self:
+            return
+        mirror.restore()
+        with contextlib.suppress(AutofitError):
+            self.engine.isolate()
+        if any(tensor.is_named and tensor.requires_grad for tensor in self.context.tape.detached):
+            return  # its backward pass is still to come, and operators on it must be traced
+        _session = None
+        self._patches.close()
+        self.engine.planned.spill.cache_clear()
+        native.share_one_workspace(False)
+
+
+_session: Session | None = None
+_lock = threading.RLock()
+
+
+def current() -> Session:
+    """The session, which starts here if there is none."""
+    global _session
+    with _lock:
+        if _session is not None and not _session.fittings() and not _session.coverage.is_total:
+            gc.collect()
+            _session.close_if_idle()
+        if _session is None:
+            _session = Session()
+            _session.set_defaults(None)
+        return _session
+
+
+def running() -> Session | None:
+    return _session
+
+
+def _after_fork() -> None:
+    if _session is not None:
+        _session.engine.lock = threading.RLock()
+        untraced().__enter__()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+atexit.register(lambda: _session and _session.context.journal.close())

@@ -1,0 +1,133 @@
+"""Follows the batch's rows through a graph, and so gives each node its Split, or none.
+
+The axis is a choice and not a fact: any cut is valid where the rules hold, so a bad guess only saves less.
+"""
+
+from __future__ import annotations
+
+import collections
+from typing import Dict, Iterable, Iterator, Mapping, NamedTuple
+
+from ..graph.graph import INFERRED, Graph
+from ..graph.nodes import Node, Value
+from .rows import Rows, Split
+from .rules import split_for_output, split_from_input
+
+Splits = Dict[Node, Split]
+
+_LARGE = 1 << 20  # bytes; an array that has lost the batch's rows is cut along another axis from this size
+_MOST_FRAMES = 8  # neighbouring rows that the net may take as one sample, as it does a video's frames
+_LIKELY_AXES = 3
+
+
+class Assignment(NamedTuple):
+    splits: Splits
+    batches: Mapping[int, int]  # the rows of each call of a net
+
+
+def _bytes(nodes: Iterable[Node]) -> int:
+    return sum(value.nbytes for node in nodes for value in (*node.inputs, *node.outputs))
+
+
+class _Search:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._uncut = {value for value, entry in graph.entries.items() if entry.axis is None}
+        self.splits: Splits = {}
+
+    def flood(self, start: Value, rows: Rows, taken: Mapping[Node, Split]) -> Splits:
+        """The nodes that follow when `start` is cut so: onward, and back into whatever else they must have cut."""
+        found: Splits = {}
+        waiting, seen = collections.deque([(start, rows)]), {(start, rows)}
+
+        def is_free(node: Node) -> bool:
+            return node not in found and node not in taken and node.origin not in self._graph.done
+
+        def take(node: Node, split: Split | None) -> None:
+            if split is None or any(cut and value in self._uncut for value, cut in zip(node.inputs, split.inputs)):
+                return
+            found[node] = split
+            for value, cut in (*zip(node.outputs, split.outputs), *zip(node.inputs, split.inputs)):
+                if cut is not None and (value, cut) not in seen:
+                    seen.add((value, cut))
+                    waiting.append((value, cut))
+
+        while waiting:
+            value, rows = waiting.popleft()
+            for reader, position in self._graph.readers.get(value, ()):
+                if is_free(reader):
+                    take(reader, split_from_input(reader, position, rows))
+            if value.node is not None and is_free(value.node):
+                take(value.node, split_for_output(value.node, value.node.outputs.index(value), rows))
+        return found
+
+    def widest(self, value: Value, options: Iterable[Rows], taken: Mapping[Node, Split]) -> Splits:
+        return max((self.flood(value, rows, taken) for rows in options), key=_bytes, default={})
+
+    def follow(self, entry: Value, rows: Rows) -> tuple[Splits, int]:
+        """As `flood`, and on past the nodes that run whole. Also gives the bytes that those touch."""
+        found = self.flood(entry, rows, self.splits)
+        taken, carrying, blocked = collections.ChainMap(found, self.splits), {entry}, []
+        for node in self._graph.nodes:
+            if node in found:
+                carrying.update(node.outputs if found[node].outputs else ())
+            elif node not in self.splits and not carrying.isdisjoint(node.inputs):
+                blocked.append(node)
+                for value in node.outputs:
+                    axes = [axis for axis, size in enumerate(value.shape) if size % rows.count == 0]
+                    axes.sort(key=lambda axis: value.shape[axis] != rows.count)
+                    found.update(self.widest(value, (Rows(axis, 1, rows.count) for axis in axes[:2]), taken))
+                    carrying.update([value] if axes else ())
+        return found, _bytes(blocked)
+
+    def _readings(self, entry: Value) -> Iterator[Rows]:
+        given = self._graph.entries[entry].axis
+        for axis in range(min(_LIKELY_AXES, len(entry.shape))) if given == INFERRED else [given or 0]:
+            yield Rows(axis, 1, entry.shape[axis])
+        if given == INFERRED and len(entry.shape) >= 4:
+            size = entry.shape[0]
+            yield from (Rows(0, 1, size // n) for n in range(2, min(_MOST_FRAMES, size // 2) + 1) if size % n == 0)
+
+    def read_as_batch(self, entry: Value) -> int:
+        """Takes the likeliest reading of its rows, unless another leaves far less to run whole. Returns their number."""
+        for reader, position in self._graph.readers.get(entry, ()):
+            if reader in self.splits and (rows := self.splits[reader].inputs[position]):
+                return rows.count
+        best: tuple[Splits, int, int] | None = None
+        for rows in self._readings(entry):
+            found, blocked = self.follow(entry, rows)
+            if best is None or 2 * blocked < best[1]:
+                best = found, blocked, rows.count
+            if not blocked:
+                break
+        if best is not None and best[2] > 1:
+            self.splits.update(best[0])
+        return 1 if best is None else best[2]
+
+    def cut_anyhow(self, value: Value, more_than: int = 1) -> None:
+        options = (Rows(axis, 1, size) for axis, size in enumerate(value.shape) if size > more_than)
+        self.splits.update(self.widest(value, options, self.splits))
+
+
+def _data_dependent(graph: Graph) -> list[Node]:
+    """Those that read more than parameters."""
+    found: dict[Node, None] = {}
+    for node in graph.nodes:
+        if any(value.node in found if value.node else not value.name for value in node.inputs):
+            found[node] = None
+    return list(found)
+
+
+def assign_rows(graph: Graph, finer_than: int | None = None) -> Assignment:
+    """With `finer_than`, the largest array is first cut along an axis that is longer than that, such as the tokens."""
+    search, batches, nodes = _Search(graph), {}, _data_dependent(graph)
+    if finer_than is not None and nodes:
+        search.cut_anyhow(max((value for node in nodes for value in node.outputs), key=lambda v: v.nbytes), finer_than)
+    for value, entry in graph.entries.items():
+        if entry.axis is not None and (nets := [net for net in entry.nets if net not in batches]):
+            batches.update(dict.fromkeys(nets, search.read_as_batch(value)))
+    for node in nodes:
+        for value in (*node.outputs, *node.inputs):
+            if node not in search.splits and value.nbytes >= _LARGE and not value.name:
+                search.cut_anyhow(value)
+    return Assignment(search.splits, batches)

@@ -1,0 +1,80 @@
+"""Graphs that give the same results and split better."""
+
+from __future__ import annotations
+
+from typing import Hashable, Sequence
+
+import numpy as np
+
+from ..graph import traits
+from ..graph.graph import Graph
+from ..graph.nodes import Node, Operator, Spec, Value
+from .assignment import Splits
+from .rows import Rows, Split
+from .rules import without_shape_inputs
+
+MOMENTS = "_moments"  # each channel's mean and mean square, in float64
+COEFFICIENTS = (
+    "_coefficients"  # from those, gamma and beta: the four arrays with which a frozen BatchNorm does the same
+)
+
+
+def simplified(graph: Graph) -> Graph:
+    """Nothing is read for its shape alone, and all uses of a weight under AMP share one cast."""
+    casts: dict[Hashable, Node] = {}
+
+    def rewrite(node: Node, inputs: Sequence[Value]) -> list[Node] | None:
+        if node.origin in graph.done:
+            return None
+        made = node.on(inputs)
+        if node.op.name == "amp_cast" and inputs[0].name:
+            return [casts.setdefault((inputs[0], node.outputs[0].spec, node.recording), made)]
+        if node.op.name in ("BatchNorm_v1", "_contrib_SyncBatchNorm"):  # on one device, the same
+            attrs = {name: text for name, text in node.op.attrs.items() if name not in ("key", "ndev")}
+            return [node.on(inputs, op=Operator("BatchNorm", attrs))]
+        found = without_shape_inputs(made)
+        return [made if found is None else made.on(found[1], op=found[0])]
+
+    return graph.rewritten(rewrite)
+
+
+def layer_by_layer(graph: Graph, splits: Splits) -> tuple[Graph, Splits]:
+    """Each live BatchNorm as a mean over the parts, and then a normalisation of each part by that.
+
+    The whole batch's gradient follows from the chain rule, since the statistics are values like any other.
+    """
+    new: Splits = {}
+
+    def rewrite(node: Node, inputs: Sequence[Value]) -> list[Node]:
+        split = splits.get(node)
+        if split is None or not traits.is_live_batchnorm(node.op, node.training):
+            made = node.on(inputs)
+            new.update({made: split} if split else {})
+            return [made]
+        (x, gamma, beta, *_), rows = inputs, split.outputs[0]
+        fix_gamma, eps = node.op.get("fix_gamma", True), node.op.get("eps", 1e-3)
+        attrs = {"axis": node.op.get("axis", 1), "eps": eps}
+        channels = gamma.spec
+        sums = Spec((2, *channels.shape), np.dtype(np.float64), channels.device)
+        moments = _like(node, Operator(MOMENTS, attrs), [x], [sums], 1)
+        read = [*moments.outputs, gamma, beta]
+        coefficients = _like(
+            node, Operator(COEFFICIENTS, {"eps": eps, "fix_gamma": fix_gamma}), read, [channels] * 4, 2
+        )
+        frozen = Operator("BatchNorm", {**attrs, "use_global_stats": True, "fix_gamma": False})
+        normalised = node.on([x, *coefficients.outputs], op=frozen)
+        new[moments], new[normalised] = _mean_over(rows), split
+        return [moments, coefficients, normalised]
+
+    return graph.rewritten(rewrite), new
+
+
+def _mean_over(rows: Rows) -> Split:
+    return Split((rows,), (), "mean")
+
+
+def _like(node: Node, op: Operator, inputs: Sequence[Value], specs: Sequence[Spec], differentiable: int) -> Node:
+    made = Node(op, tuple(inputs), (), node.recording, node.training, node.block, origin=node.origin)
+    flows = bool(traits.flowing_inputs(made))
+    made.outputs = tuple(Value(spec, made, flows and at < differentiable) for at, spec in enumerate(specs))
+    return made

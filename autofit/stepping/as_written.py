@@ -1,0 +1,304 @@
+"""Running the tape as the script wrote it: in its order, through its own compiled graphs, bit for bit.
+
+The first time, calls wait until something needs a value, and run if all of them together are forecast to fit. From then
+on the same calls run the moment that they are made. Either way they stay on the tape, so that they can be taken back.
+"""
+
+from __future__ import annotations
+
+import threading
+from typing import Callable, Hashable, NamedTuple, Sequence
+
+import mxnet as mx
+from mxnet.ndarray import NDArray
+
+from ..devices import recovery
+from ..devices.accounts import Need
+from ..execution import batchnorm
+from ..execution.check import Status
+from ..graph.graph import Graph
+from ..graph.memory import footprint
+from ..graph.nodes import Compiled, Operator
+from ..internals import casts, invoking, native
+from ..internals.arrays import allocated, computing_device, reshaped
+from ..planning.plan import Plan
+from ..planning.program import MOST_ELEMENTS
+from ..splitting.assignment import assign_rows
+from ..tracing.snapshots import Snapshot
+from ..tracing.tape import Call, Invocation, State, Tensor
+from ..tracing.templates import expand, facts_of
+from .budget import Budget
+from .context import Context, Memory
+
+_MOST_KNOWN = 200_000  # prefixes
+_INLINED = 2  # a compiled graph of no more operators than this runs as imperative ones do
+
+
+class Share(NamedTuple):
+    """One device's part of a forecast."""
+
+    device: str
+    need: Need
+    held: int  # after forward
+    budget: Budget
+    memory: Memory
+    shares_workspace: bool
+
+
+class Forecast(NamedTuple):
+    shares: Sequence[Share]
+    plans: Sequence[tuple[str, Plan] | None]  # for each invocation, with its device
+    is_training: bool
+
+
+def saved_statistics(tensors: Sequence[Tensor]) -> Callable[[], None] | None:
+    """Copies running statistics. The result puts them back."""
+    groups: dict[Hashable, list[NDArray]] = {}
+    for tensor in tensors:
+        if tensor.data is not None and len(tensor.spec.shape) == 1:
+            groups.setdefault(tensor.spec[1:], []).append(tensor.array.detach())
+    copies = []
+    for (dtype, device, _), arrays in groups.items():  # type: ignore[misc]
+        # Allocated here and now, so that a failure later on cannot have spoiled it.
+        copy = allocated(
+            tensors[0].spec._replace(shape=(sum(each.size for each in arrays),), dtype=dtype, device=device)
+        )
+        copies.append((arrays, invoking.invoke(Operator("Concat", {"dim": 0}), arrays, copy)[0]))
+
+    def restore() -> None:
+        for arrays, copy in copies:
+            start = 0
+            for array in arrays:
+                copy[start : start + array.size].copyto(array)
+                start += array.size
+
+    return restore if copies else None
+
+
+def _invocations(calls: Sequence[Call]) -> list[Invocation]:
+    return list(dict.fromkeys(call.entry[0] for call in calls if call.entry is not None))
+
+
+class AsWritten:
+    def __init__(self, context: Context, protect: Callable[[Sequence[Tensor]], None]) -> None:
+        self._context, self._tape, self._protect = context, context.tape, protect
+        self._known: dict[Hashable, Forecast] = {}  # by the prefixes of calls that fit
+        self._too_large: set[Hashable] = set()
+        self._version = -1
+        self._prefixes: list[int] = []  # of this step, committed calls included
+        self.forecast: Forecast | None = None  # that the running calls were admitted by
+
+    def _refresh(self) -> None:
+        if self._version != self._context.version or len(self._known) + len(self._too_large) > _MOST_KNOWN:
+            self._known, self._too_large, self._version = {}, set(), self._context.version
+
+    def end_step(self) -> None:
+        self._prefixes, self.forecast = [], None
+
+    def run_if_known(self, call: Call) -> None:
+        self._refresh()
+        tape, forecast = self._tape, self._known.get(call.prefix)
+        if forecast is None or tape.is_mixed or len(tape.pending) > 1:
+            return
+        if not call.is_view and self.forecast is None:
+            if not self._admit(forecast):
+                return
+            self._publish(forecast, tape.run, quietly=True)
+        self._run(tape.pending)
+
+    def flush(self, heads: Sequence[Tensor] = (), is_final: bool = False, own_only: bool = False) -> bool:
+        """Runs what is pending if it fits, with a backward pass from `heads`. `is_final` if that pass is next."""
+        tape = self._tape
+        pending = tape.pending
+        if tape.is_mixed:
+            return False
+        if own_only:
+            pending = [call for call in pending if call.thread == threading.get_ident()]
+            sources = {tensor.call for call in pending for tensor in call.inputs if tensor.data is None}
+            pending = pending if sources <= set(pending) else tape.pending
+        if not pending and not is_final:
+            return True
+        calls = sorted((*tape.run, *pending), key=lambda call: call.serial)
+        while (forecast := self._decide(calls, heads, is_final)) is not None:
+            if self.forecast is not None or self._admit(forecast):
+                self.forecast = forecast
+                self._risk(forecast)
+                self._publish(forecast, calls, quietly=forecast.is_training and not is_final)
+                self._run(pending)
+                return True
+        return False
+
+    def force(self, heads: Sequence[Tensor]) -> bool:
+        """Runs what is pending, whatever the options and the budget. False if that is beyond the budget."""
+        calls = sorted((*self._tape.run, *self._tape.pending), key=lambda call: call.serial)
+        fits = not calls or self._forecast(calls, heads, heeds_options=False) is not None
+        self._run(self._tape.pending)
+        return fits
+
+    def preview(self, heads: Sequence[Tensor]) -> bool:
+        calls = sorted((*self._tape.run, *self._tape.pending), key=lambda call: call.serial)
+        forecast = None if self._tape.is_mixed or not calls else self._forecast(calls, heads)
+        if forecast is not None:
+            self._publish(forecast, calls, quietly=True)
+        return forecast is not None
+
+    def refuse_from_now(self) -> None:
+        self._too_large.update(self._prefixes)
+        for prefix in self._prefixes:
+            self._known.pop(prefix, None)
+
+    def _decide(self, calls: Sequence[Call], heads: Sequence[Tensor], is_final: bool) -> Forecast | None:
+        self._refresh()
+        if not calls:
+            return Forecast((), (), True)
+        last = {call.thread: call.prefix for call in calls}
+        key = (frozenset(last.values()), len(calls), *(head.call and head.call.prefix for head in heads))
+        if key in self._too_large or (not is_final and not self._too_large.isdisjoint(last.values())):
+            return None
+        forecast = self._known.get(key) or self._forecast(calls, heads)
+        self._prefixes += [call.prefix for call in calls if call.state is State.PENDING]
+        if forecast is None:
+            self._too_large.add(key)
+            self.refuse_from_now()
+        elif key not in self._known:
+            self._known[key] = forecast
+            self._known.update({call.prefix: forecast for call in calls if call.prefix not in self._too_large})
+        return forecast
+
+    def _forecast(self, calls: Sequence[Call], heads: Sequence[Tensor], heeds_options: bool = True) -> Forecast | None:
+        """None if the step must not run as written."""
+        context = self._context
+        compiled = {
+            call.serial[0]: Compiled(number, call.body.template.is_static)
+            for number, call in enumerate(calls)
+            if call.body and (call.body.template.is_static or len(expand(call)) - len(call.specs) > _INLINED)
+        }
+        snapshot = Snapshot([each for call in calls for each in expand(call)], compiled=compiled)
+        named = snapshot.values_of(tensor for call in calls for tensor in call.living_outputs if tensor.is_named)
+        graph = Graph(snapshot.nodes, named, snapshot.values_of(heads), entries=snapshot.entries)
+        options, batches = context.options_of(snapshot.invocations), assign_rows(graph).batches
+        is_training = any(value.requires_grad for node in graph.nodes for value in node.outputs)
+        is_split = any(size < rows for rows, size in context.micro_batches(snapshot.invocations, batches).items())
+        if heeds_options and (is_split or (options.recompute is True and is_training)):
+            return None
+        if not self._adds_rightly(graph, snapshot):
+            return None
+        shares = {}
+        for device in {computing_device(node.outputs[0].spec.device) for node in graph.nodes}:
+            share = self._share(graph.on_devices({device}), snapshot, device, is_training, hash(calls[-1].prefix))
+            if share is None:
+                return None
+            shares[device] = share
+        plans: dict[Invocation, tuple[str, Plan]] = {}
+        for value, entry in graph.entries.items():
+            for number in entry.nets if (share := shares.get(computing_device(value.spec.device))) else ():
+                invocation, peak = snapshot.invocations[number], share.budget.taken + share.need.total
+                plan = Plan(
+                    (batches.get(number, 1),), False, peak, share.budget.total, "the whole batch fits", invocation.name
+                )
+                plans.setdefault(invocation, (share.device, plan))
+        return Forecast(list(shares.values()), [plans.get(each) for each in _invocations(calls)], is_training)
+
+    def _adds_rightly(self, graph: Graph, snapshot: Snapshot) -> bool:
+        """Where the script has set "add" itself. Of the faults, only a sparse gradient's needs a plan."""
+        leaves = {value: snapshot.tensor_of(value) for value in snapshot.leaves}
+        adding = {value: tensor for value, tensor in leaves.items() if tensor.grad_req == "add"}
+        statuses = self._context.judge(graph, adding) if adding else {}
+        for value, status in statuses.items():
+            if status in (Status.FAULTY, Status.UNVERIFIED):
+                self._context.by_hand.add(adding[value].param)
+        return Status.SPARSE not in statuses.values()
+
+    def _share(self, graph: Graph, snapshot: Snapshot, device: str, is_training: bool, key: int) -> Share | None:
+        context, invocations = self._context, snapshot.invocations
+        account, leaves = context.books.account(device), {value: snapshot.tensor_of(value) for value in snapshot.leaves}
+        if any(
+            value.nbytes // value.spec.dtype.itemsize > MOST_ELEMENTS for node in graph.nodes for value in node.outputs
+        ):
+            return None
+        budget = context.books.budget(
+            device, leaves.values(), context.options_of(invocations).memory_limit
+        ).with_reserve()
+        heads = [head for head in graph.heads if head.requires_grad and head.node is not None]
+        adding = frozenset(value for value, tensor in leaves.items() if tensor.grad_req == "add")
+        outputs = [value for value in graph.targets if value.node is not None]
+        found = footprint(
+            graph.nodes,
+            context.backend_for(account, graph.nodes, budget),
+            outputs=outputs,
+            heads=heads,
+            as_written=True,
+            adding=adding,
+        )
+        arrays = max(found.forward, found.backward + sum(head.nbytes for head in heads)) - found.static
+        memory = context.memory(invocations, account, budget, is_training)
+        # What a graph from before this step holds, or the script's own results, cannot be helped by a plan.
+        room = context.room(account, budget, memory, is_training)
+        for copies in dict.fromkeys((1 if native.is_sharing_workspace() else native.workspaces(account.ctx).copies, 1)):
+            need = Need(key, arrays, copies * found.workspace, found.cached + found.static)
+            if need.total <= room:
+                return Share(
+                    device, need, found.held - found.static, budget, memory, copies == 1 and not account.backend.gpu
+                )
+        return None
+
+    def _admit(self, forecast: Forecast) -> bool:
+        context = self._context
+        if not self._tape.may_have_run or not any(not call.is_view for call in self._tape.run):
+            recovery.wait()  # an earlier failure is the script's, and nothing here can redo it
+        for share in forecast.shares:
+            context.start_gauges(share.device)
+            if share.shares_workspace and native.share_one_workspace(True):
+                context.books.shed()
+            if not context.admit(context.books.account(share.device), share.need, share.budget):
+                self._refresh()
+                return False
+        self.forecast = forecast
+        self._risk(forecast)
+        return True
+
+    def _risk(self, forecast: Forecast) -> None:
+        for share in forecast.shares:
+            self._context.risk(share.memory, share.need.total)
+
+    def _publish(self, forecast: Forecast, calls: Sequence[Call], quietly: bool) -> None:
+        for invocation, found in zip(_invocations(calls), forecast.plans):
+            if found is not None:
+                self._context.publish(invocation, found[1], found[0], forecast.is_training, quietly)
+
+    def _run(self, calls: Sequence[Call]) -> None:
+        tape, calls = self._tape, list(calls)
+        was_recording, was_training = mx.autograd.is_recording(), mx.autograd.is_training()
+        try:
+            for call in calls:
+                facts = facts_of(call)
+                recovery.record.is_meeting |= facts.is_synchronised
+                if facts.statistics and batchnorm.moves_in_forward(_BATCHNORM, call.specs[0].device):
+                    mx.autograd.set_recording(False)
+                    self._protect(statistics := [call.inputs[at] for at in facts.statistics])
+                    call.undo = saved_statistics(statistics)
+                mx.autograd.set_recording(call.recording)
+                mx.autograd.set_training(call.training)
+                tape.note_run(call, self._results(call))
+                self._prefixes.append(call.prefix)
+        finally:
+            mx.autograd.set_recording(was_recording)
+            mx.autograd.set_training(was_training)
+            tape.pending = [call for call in tape.pending if call.state is State.PENDING]
+
+    def _results(self, call: Call) -> Sequence[NDArray]:
+        shares_casts, by_hand = casts.is_on(), self._context.by_hand
+        arrays = [tensor.source if shares_casts and tensor.param else tensor.data for tensor in call.inputs]
+        for at, tensor in enumerate(call.inputs if by_hand and call.recording else ()):
+            if tensor.grad_req == "add" and tensor.param in by_hand:
+                arrays[at] = reshaped(tensor.array, tensor.spec.shape)  # the view's backward pass does the adding
+        if shares_casts and call.op.name == "amp_cast" and call.inputs[0].param:
+            return [casts.shared_cast(arrays[0], call.specs[0].dtype)]
+        arrays = casts.resolved(arrays) if shares_casts else arrays
+        if call.body is None:
+            return invoking.apply(call.op, call.is_view, arrays, call.specs[0])
+        made = call.body.compiled(*arrays)
+        return [each.as_nd_ndarray() for each in (made if isinstance(made, list) else [made])]
+
+
+_BATCHNORM = Operator("BatchNorm")

@@ -1,0 +1,149 @@
+"""How much room a step has on a device. All nets and Trainers of the process share it."""
+
+from __future__ import annotations
+
+from typing import Iterable, NamedTuple
+
+import mxnet as mx
+from mxnet.gluon import Parameter
+
+from ..devices import recovery
+from ..devices.accounts import Account
+from ..internals import blocks, native, optimizers
+from ..internals.arrays import computing_device
+from ..internals.nesting import nbytes
+from ..options import Options
+from ..tracing.tape import Tape, Tensor
+from .coverage import Coverage
+
+_MARGIN_SHARE = {False: 0.03, True: 0.01}  # of the room, for the model's error; by whether it is a GPU
+
+
+class Standing(NamedTuple):
+    """What stays from step to step."""
+
+    parameters: int
+    gradients: int
+    optimizer: int
+    not_yet: int  # the part of `optimizer` that the first update will create
+    other_nets: int  # the weights of nets that nothing trains
+
+    @property
+    def trained(self) -> int:
+        return self.parameters + self.gradients + self.optimizer
+
+
+class Budget(NamedTuple):
+    total: int
+    limit: int | None
+    capacity: int  # what the device can give
+    reserve: int  # on top of that, for a step that runs as written
+    standing: Standing
+    inputs: int
+    held: int  # earlier results, and graphs that wait for backward
+    fixed_margin: int
+    margin_share: float
+
+    @property
+    def incidental(self) -> int:
+        """What can cause a warning, but never a refusal."""
+        return self.standing.other_nets + self.held
+
+    @property
+    def taken(self) -> int:
+        return self.standing.trained + self.inputs + self.incidental
+
+    @property
+    def present(self) -> int:
+        return self.taken - self.standing.not_yet
+
+    @property
+    def room(self) -> int:
+        return int((self.total - self.taken - self.fixed_margin) * (1 - self.margin_share))
+
+    @property
+    def is_the_devices(self) -> bool:
+        return self.limit is None or self.total < self.limit
+
+    def with_reserve(self) -> Budget:
+        return self._replace(total=min(self.total + self.reserve, self.limit or 1 << 62))
+
+    def enough_for(self, need: int) -> int:
+        """A limit under which a plan with this need would be chosen."""
+        return int(self.taken + self.fixed_margin + need / (1 - 2 * self.margin_share)) + native.GENERATOR_BYTES // 4
+
+
+class Books:
+    def __init__(self, tape: Tape, coverage: Coverage) -> None:
+        self._tape, self._coverage, self._fittings = tape, coverage, coverage.fittings
+        self.defaults = Options()  # for blocks that no Trainer has named
+        self.accounts: dict[str, Account] = {}
+        self._standings: dict[str, Standing] = {}
+        self._counted: tuple[int, int] | None = None
+
+    def account(self, device: str) -> Account:
+        if device not in self.accounts:
+            self.accounts[device] = Account(device, self.shed)
+        return self.accounts[device]
+
+    def shed(self) -> None:
+        for account in list(self.accounts.values()):
+            recovery.shed_caches(account.ctx, list(self._coverage.blocks))
+            account.warm.clear()
+
+    def recount(self) -> None:
+        self._counted = None
+
+    def standing(self, device: str) -> Standing:
+        if self._counted != (counted := (len(self._tape.params), len(self._fittings()))):
+            self._counted, self._standings = counted, {}
+        if device not in self._standings:
+            self._standings[device] = self._count(self.account(device))
+        return self._standings[device]
+
+    def _count(self, account: Account) -> Standing:
+        fittings, ctx = self._fittings(), account.ctx
+        own = {param for fitting in fittings for param in fitting.net.collect_params().values()}
+        trainers = {trainer for fitting in fittings for trainer in fitting.trainers}
+        trainers.update(filter(None, map(optimizers.trainer_of, own)))
+        own.update(param for trainer in trainers for param in optimizers.trained_params(trainer))
+
+        def size(params: Iterable[Parameter], which: int) -> int:
+            arrays = (blocks.arrays_on(param, ctx)[which] for param in params)
+            return sum(account.backend.allocated(nbytes([array])) for array in arrays if array is not None)
+
+        with mx.autograd.pause():
+            states = [optimizers.trainer_bytes(trainer, ctx, account.backend.allocated) for trainer in trainers]
+        others = set(self._tape.params) - own
+        not_yet = sum(future for _, future in states)
+        return Standing(size(own, 0), size(own, 1), sum(map(sum, states)), not_yet, size(others, 0) + size(others, 1))
+
+    def limit(self, device: str, own: int | None = None) -> int | None:
+        ctx, limits = self.account(device).ctx, [self.defaults.memory_limit]
+        for fitting in self._fittings() if own is None else ():
+            if fitting.options.memory_limit and ctx in blocks.devices_of_net(fitting.blocks):
+                limits.append(fitting.options.memory_limit)
+        return own or min(filter(None, limits), default=None)
+
+    def _stored(self, account: Account, inputs: Iterable[Tensor]) -> tuple[int, int]:
+        """The bytes of those tensors, and of all others that have data. Views of one array count once."""
+        sizes: dict[int, int] = {}
+        for tensor in self._tape.stored:
+            if computing_device(tensor.spec.device) == account.name and (
+                tensor.param is None or tensor.rewritten is not None
+            ):
+                size = tensor.spec.nbytes if tensor.spec.stype == "default" else nbytes([tensor.array])
+                sizes[tensor.storage] = max(sizes.get(tensor.storage, 0), account.backend.allocated(size))
+        read = sum(sizes.pop(tensor.storage, 0) for tensor in inputs if tensor.param is None)
+        return read, sum(sizes.values())
+
+    def budget(self, device: str, inputs: Iterable[Tensor] = (), own_limit: int | None = None, more: int = 0) -> Budget:
+        account, standing, limit = self.account(device), self.standing(device), self.limit(device, own_limit)
+        read, held = self._stored(account, inputs)
+        share = _MARGIN_SHARE[account.backend.gpu]
+        budget = Budget(0, limit, 0, account.device.reserve, standing, read, held + account.committed + more, 0, share)
+        capacity = min(account.capacity(budget.present), account.granted or 1 << 62)
+        total = min(capacity, limit or capacity)
+        # A limit covers MXNet's random generator, which the device's own figures have counted already.
+        margin = account.kernels.allowance(total) + max(0, total + native.GENERATOR_BYTES - (limit or 1 << 62))
+        return budget._replace(total=total, capacity=capacity, fixed_margin=margin)

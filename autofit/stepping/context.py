@@ -1,0 +1,171 @@
+"""What the two ways of running a step share: the books, the check, and the user's ear."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+import weakref
+from typing import Any, Mapping, Sequence
+
+import mxnet as mx
+from mxnet.gluon import Parameter
+
+from .. import __version__
+from ..devices import recovery
+from ..devices.accounts import Account, Need
+from ..execution.check import Check, Status
+from ..graph.graph import Graph
+from ..graph.nodes import Value
+from ..internals import native
+from ..options import Options
+from ..planning import notes
+from ..planning.plan import Plan
+from ..planning.store import Store
+from ..profile import PeakGauge
+from ..tracing.tape import Invocation, Tape, Tensor
+from . import explanations
+from .budget import Books, Budget
+from .coverage import Coverage
+from .reporting import Reporter
+
+
+class Memory:
+    """What earlier processes with these nets, this device and this limit have left for this one."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self.proven = store, 0
+        fatal = store.load().fatal
+        self.fatal = notes.with_ceilings(store.path.stem, {} if fatal is None else {False: fatal}).get(False)
+
+
+class Context:
+    def __init__(self, tape: Tape, coverage: Coverage) -> None:
+        self.tape, self.fittings = tape, coverage.fittings
+        self.books, self.reporter, self.check = Books(tape, coverage), Reporter(), Check()
+        self.by_hand: weakref.WeakSet[Parameter] = weakref.WeakSet()
+        self.distrusted: weakref.WeakSet[Parameter] = weakref.WeakSet()  # read by Python's own operators
+        self.version = 0  # moves whenever what has been decided may no longer hold
+        self.cause: str | None = None  # of the next change of plan
+        self.journal = contextlib.ExitStack()  # notes on disk of the tries that are under way
+        self._memories: dict[tuple[object, ...], Memory] = {}
+
+    def replan(self, cause: str | None = None) -> None:
+        self.version, self.cause = self.version + 1, cause or self.cause
+
+    def options_of(self, invocations: Sequence[Invocation]) -> Options:
+        """Of a graph: those of its first fitted net, and whatever any other demands."""
+        given = [each.fitting.options for each in invocations if each.fitting is not None]
+        if not given:
+            return self.books.defaults
+        recomputes = [options.recompute for options in given]
+        batchnorms = [options.batchnorm for options in given]
+        return Options(
+            memory_limit=min(filter(None, (options.memory_limit for options in given)), default=None),
+            batchnorm=min(batchnorms, key=("exact", "auto", "per_micro_batch").index),
+            recompute=True if True in recomputes else False if False in recomputes else "auto",
+            remember=all(options.remember for options in given),
+            splits=any(options.splits for options in given),
+        )
+
+    def micro_batches(self, invocations: Sequence[Invocation], batches: Mapping[int, int]) -> dict[int, int]:
+        """The fixed sizes, by the rows of their batch."""
+        found: dict[int, int] = {}
+        for number, rows in batches.items():
+            each = invocations[number]
+            options = each.fitting.options if each.is_net else None if self.fittings() else self.books.defaults
+            if size := options and options.micro_batch:
+                found[rows] = min(size, found.get(rows, size))
+        return found
+
+    def memory(self, invocations: Sequence[Invocation], account: Account, budget: Budget, is_training: bool) -> Memory:
+        nets = list(dict.fromkeys(each.fitting.net for each in invocations if each.fitting is not None))
+        key = (*map(id, nets), account.name, budget.limit, is_training)
+        if key not in self._memories:
+            kinds = [[type(block).__name__ for block in each.blocks] for each in self.fittings() if each.net in nets]
+            names = [each.name.partition(" ")[0] for each in invocations[:1]]
+            versions = __version__, mx.__version__
+            identity = names, kinds, is_training, account.device.model, socket.gethostname(), budget.limit, versions
+            self._memories[key] = Memory(Store(identity, self.options_of(invocations).remember))
+        return self._memories[key]
+
+    def room(self, account: Account, budget: Budget, memory: Memory, is_training: bool) -> int:
+        """With what failures and deaths have taught."""
+        ceilings = account.ceilings[is_training].nbytes, memory.fatal
+        return min([budget.room, *(each for each in ceilings if each is not None)])
+
+    def risk(self, memory: Memory, need: int) -> None:
+        """If the process dies before the step is over, later ones stay under half of this need."""
+        if need > memory.proven * 1.1:
+            memory.proven = need
+            self.journal.enter_context(memory.store.risking(need))
+
+    def admit(self, account: Account, need: Need, budget: Budget, may_refuse: bool = True) -> bool:
+        """Makes way for a step, and asks the device. False if that has less than was thought; the budget is then lower."""
+        native.workspaces(account.ctx)
+        was_warm = need.key in account.warm
+        account.warm_up(need, budget.room - need.total, budget.total)
+        if not may_refuse or account.grants(need, not budget.is_the_devices, was_warm and need.key in account.warm):
+            return True
+        before = account.granted
+        if account.find_granted(budget.present, min(budget.room, int(1.02 * need.total)) - account.device.reserve):
+            if account.granted is not None and account.granted < (before or budget.total):
+                self.replan(
+                    self.cause or (explanations.REFUSED if any(each.plan for each in self.fittings()) else None)
+                )
+                return False
+            account.granted = before
+        account.warm_up(need, 0, budget.total)
+        return True
+
+    def step_back(self, account: Account, need: int, is_training: bool, lowers: bool) -> None:
+        """After a failed allocation."""
+        account.warm.clear()
+        account.forget_capacity()
+        budget = self.books.budget(account.name)
+        account.find_granted(budget.present, budget.room)
+        if lowers:
+            account.ceilings[is_training].note_failure(need)
+        self.replan(explanations.FAILED)
+
+    def judge(self, graph: Graph, leaves: Mapping[Value, Tensor]) -> dict[Value, Status]:
+        """Checks how these parameters are added to, and names the faulty."""
+        runs = self.check.runs
+        with recovery.attempt():
+            found = {value: verdict.status for value, verdict in self.check.verdicts(graph, leaves).items()}
+        if self.check.runs != runs:
+            self.books.shed()
+        distrusted = dict.fromkeys((param.name for param in self.distrusted), Status.FAULTY)
+        self.reporter.verdicts({**{value.name: status for value, status in found.items()}, **distrusted})
+        return found
+
+    def publish(
+        self, invocation: Invocation, plan: Plan, device: str, is_training: bool, quietly: bool = False
+    ) -> None:
+        fitting = invocation.fitting
+        is_training = is_training and invocation.recording
+        if fitting is not None and is_training:
+            has_changed = fitting.plan is not None and (fitting.plan.sizes, fitting.plan.recompute) != (
+                plan.sizes,
+                plan.recompute,
+            )
+            fitting.plan = plan
+            if quietly:
+                return
+            cause = self.cause if has_changed or self.cause == explanations.FAILED else None
+            fitting.cause = cause or fitting.cause
+            self.reporter.plan(plan, True, device, cause)
+        elif not quietly and (fitting is not None or len(plan.sizes) > 1):
+            self.reporter.plan(plan, False, device, None)
+
+    def start_gauges(self, device: str) -> None:
+        for fitting in self.fittings():
+            if fitting.options.measure_peaks and fitting.gauge is None:
+                self.books.shed()
+                budget = self.books.budget(device)
+                fitting.gauge = PeakGauge(self.books.account(device).device, budget.present + native.GENERATOR_BYTES)
+
+    def backend_for(self, account: Account, nodes: Any, budget: Budget) -> Any:
+        return account.backend
+
+    def measured(self, plan: Any, account: Account, budget: Budget) -> Any:
+        return plan(account.backend)

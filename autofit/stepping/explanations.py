@@ -1,0 +1,181 @@
+"""Why a plan was chosen, and why there is none. Every remedy is one that works where the user stands."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator, Sequence
+
+from ..errors import DoesNotFitError, OutOfMemoryError, SplitError
+from ..graph.nodes import Node
+from ..planning import costs, notes
+from ..planning.plan import equal_sizes
+from ..planning.program import Program
+from ..planning.store import cache_folder
+from ..planning.strategies import IMPOSSIBLE, MicroBatches
+from ..sizes import MIB
+from ..sizes import format_size as size
+from .budget import Budget
+
+FAILED = "an allocation failed"
+REFUSED = "the device grants less memory than before"
+RELIEVED = "memory has come free"
+
+
+def option(name: str, value: Any) -> str:
+    """As this user would write it."""
+    if notes.current() is not None:
+        return f"--{name.replace('_', '-')} {value}"
+    return f'{name}="{value}"' if isinstance(value, str) else f"{name}={value}"
+
+
+def _name(name: str) -> str:
+    return f"--{name.replace('_', '-')}" if notes.current() is not None else name
+
+
+def sizes_of(program: Program, batch: int, other_batches: Sequence[int]) -> tuple[int, ...]:
+    """Those of the most finely cut stage, in rows of the batch."""
+    cut = [sizes for stage in program.stages if (sizes := stage.sizes)]
+    own = [sizes for sizes in cut if sum(sizes) == batch]
+    finer = [equal_sizes(batch, min(batch, len(sizes))) for sizes in cut if sum(sizes) not in (batch, *other_batches)]
+    return max(own or finer or [(batch,)], key=len)
+
+
+def _named(node: Node) -> str:
+    return f"{node.op.name} in {node.block}" if node.block else node.op.name
+
+
+def stages_of(program: Program) -> Iterator[str]:
+    for stage in program.stages:
+        first, last = stage.nodes[0], stage.nodes[-1]
+        span = _named(first) if first is last else f"{len(stage.nodes)} operators, {_named(first)} to {_named(last)}"
+        is_offloaded = any(value in program.setting.offloaded for node in stage.nodes for value in node.outputs)
+        yield f"{stage.describe()}{', offloaded' * is_offloaded}: {span}"
+
+
+def _largest(nodes: Sequence[Node]) -> str:
+    node = max((each for each in nodes if not each.is_view), key=lambda each: each.outputs[0].nbytes, default=None)
+    return "" if node is None else f"{_named(node)}, {size(node.outputs[0].nbytes)}"
+
+
+def largest_whole(program: Program) -> str:
+    return _largest([node for stage in program.stages if not stage.sizes for node in stage.nodes])
+
+
+def _largest_of_all(program: Program) -> str:
+    nodes: list[Node] = []
+    for stage in program.stages:
+        parts = stage.parts.values() if isinstance(stage, MicroBatches) else ()
+        nodes += [node for part in parts for node in part.program.graph.nodes] or stage.nodes
+    return _largest(nodes)
+
+
+def reason(
+    program: Program, whole: int, budget: Budget, fixed: bool, asked: bool, has_failed: bool, has_died: bool
+) -> str:
+    """`whole` is the need without a plan."""
+    if fixed:
+        text = f"{_name('micro_batch')} is set" + f", and {FAILED} at that size" * has_failed
+    elif asked:
+        text = "recomputation was asked for"
+    elif whole <= budget.room and (has_failed or has_died):
+        text = "a larger size ran out of memory"
+    elif len(program.stages) == 1 and not program.stages[0].sizes:
+        text = "the whole batch fits, with each array freed after its last use"
+    elif whole >= IMPOSSIBLE:
+        text = "an array of the whole batch would have more elements than MXNet can index"
+    else:
+        text = f"the whole batch would need {size(budget.taken + whole)}"
+    if program.is_layer_by_layer:
+        text += "; BatchNorm runs layer by layer, on the whole batch's statistics"
+    return text + f"; an earlier process died at a larger size (delete {cache_folder()} to forget that)" * has_died
+
+
+def _standing(budget: Budget) -> str:
+    parts = {
+        "parameters": budget.standing.parameters,
+        "gradients": budget.standing.gradients,
+        "optimizer state": budget.standing.optimizer,
+        "the weights of nets that are not trained": budget.standing.other_nets,
+        "the batch's inputs": budget.inputs,
+        "earlier results": budget.held,
+    }
+    return ", ".join(f"{name} {size(count)}" for name, count in parts.items() if count)
+
+
+def more_memory(budget: Budget, need: int) -> str:
+    wanted = budget.enough_for(need)
+    if wanted > budget.capacity:
+        return f"That takes {size(wanted)}, and the device can give {size(budget.capacity)}: use a larger one"
+    return f"Give it {option('memory_limit', f'{-(-wanted // MIB)}MiB')}"
+
+
+def nothing_is_left(budget: Budget) -> DoesNotFitError:
+    remedy = "Use a larger device" if budget.standing.trained >= budget.capacity else f"Raise {_name('memory_limit')}"
+    return DoesNotFitError(
+        f"No micro-batch can help: what does not depend on it takes {size(budget.taken)} ({_standing(budget)}), and the "
+        f"budget is {size(budget.total)}. {remedy}, or use a smaller net, fewer trained parameters or an optimizer with "
+        "less state."
+    )
+
+
+def nothing_fits(leanest: Program, budget: Budget, batch: int, forbidden: str) -> DoesNotFitError:
+    if budget.standing.trained + budget.inputs >= budget.total:
+        return nothing_is_left(budget)
+    if leanest.need >= IMPOSSIBLE:
+        return DoesNotFitError(
+            f"{_largest_of_all(leanest)}, has more elements than MXNet can index. Use smaller inputs."
+        )
+    is_one_row = max(sizes_of(leanest, batch, ())) == 1
+    what = "A batch of one" if is_one_row else f"The batch of {batch}"
+    return DoesNotFitError(
+        f"{what} does not fit: it needs {size(budget.taken + leanest.need)} (one pass {size(leanest.need)}, "
+        f"{_standing(budget)}), and the budget is {size(budget.total)}. Its largest array comes from "
+        f"{_largest_of_all(leanest)}. {more_memory(budget, leanest.need)}, or use smaller inputs or a smaller net."
+        + forbidden
+    )
+
+
+def exceeded(program: Program, budget: Budget) -> str:
+    excess = budget.taken + budget.fixed_margin + program.need - budget.total
+    return (
+        f"The budget of {size(budget.total)} is exceeded by about {size(excess)}: the leanest plan takes "
+        f"{size(program.need)}, most of all for {_largest_of_all(program)}, beside {_standing(budget)}. "
+        f"{more_memory(budget, program.need)}."
+    )
+
+
+def live_batchnorm(micro_batch: int, batch: int, is_fixed: bool, budget: Budget, whole: int) -> str:
+    remedy = f"Leave {_name('micro_batch')} out" if is_fixed else more_memory(budget, whole)
+    return (
+        f"The net has live BatchNorm, which now normalises {micro_batch} rows at a time and not {batch}, so the "
+        f"gradient is not the whole batch's. {remedy}, or freeze the BatchNorm, or pass "
+        f"{option('batchnorm', 'per_micro_batch')} to accept this or {option('batchnorm', 'exact')} to forbid it."
+    )
+
+
+def slowdown(program: Program) -> float:
+    return program.demand.cost / costs.of_plain_gluon(program.graph, program.setting.backend)
+
+
+def is_slow(program: Program) -> str:
+    return (
+        f"To keep BatchNorm exact in this budget, a step is expected to take {slowdown(program):.1f} times as long as "
+        f"with enough memory, and moves {size(program.demand.moved)} to and from the "
+        f"{'host' if program.setting.backend.gpu else 'disk'}. {option('batchnorm', 'per_micro_batch')} is the fast way "
+        "out, and changes the gradient."
+    )
+
+
+def batchnorm_forbids_micro_batch(micro_batch: int, rows: int) -> SplitError:
+    return SplitError(
+        f"The net has live BatchNorm, and {option('batchnorm', 'exact')} forbids a split, but "
+        f"{option('micro_batch', micro_batch)} is less than the batch of {rows}. Leave {_name('micro_batch')} out, or "
+        "freeze the BatchNorm (use_global_stats=True)."
+    )
+
+
+def gave_up(cause: str, failures: int) -> OutOfMemoryError:
+    return OutOfMemoryError(
+        f"The device has too little memory left: {failures} allocations failed in a row, although each try was smaller "
+        f"({cause}). This batch has no gradient; the weights and optimizer state are those of the last step, and can be "
+        "saved. Free the device, and start a new process."
+    )

@@ -1,0 +1,68 @@
+"""Telling the user: plans through `logging`, and departures from the script as warnings, each once."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import warnings
+from typing import Hashable, Mapping
+
+from ..errors import AutofitWarning
+from ..execution.check import Status
+from ..planning.plan import Plan
+
+logger = logging.getLogger("autofit")
+
+
+class _UnlessConfigured(logging.Handler):
+    """Prints where the script has set up no logging, which would hide all below WARNING."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if logger.handlers == [self] and not (logger.propagate and logging.getLogger().handlers):
+            print(self.format(record), file=sys.stderr, flush=True)
+
+
+logger.addHandler(_UnlessConfigured())
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)
+
+
+class Reporter:
+    def __init__(self) -> None:
+        self._said: set[Hashable] = set()
+        self.plans: dict[str, Plan] = {}  # the latest of each net, for the summary
+        self.highest = 0  # expected peak
+        self.is_exact = True
+
+    def _is_new(self, key: Hashable) -> bool:
+        is_new = key not in self._said
+        self._said.add(key)
+        return is_new
+
+    def plan(self, plan: Plan, is_training: bool, device: str, cause: str | None) -> None:
+        """A plan that merely recurs, as with changing lengths, is not told again."""
+        self.highest, self.is_exact = max(self.highest, plan.peak), self.is_exact and plan.is_exact
+        if not is_training and len(plan.sizes) == 1:
+            self.plans.setdefault(plan.net, plan)
+            return
+        where = device if is_training else f"{device}, evaluation"
+        self.plans[plan.net if is_training else f"{plan.net}, evaluation"] = plan
+        if (
+            self._is_new((plan.net, where, plan.micro_batch * (len(plan.sizes) > 1), len(plan.sizes), plan.recompute))
+            or cause
+        ):
+            logger.info("autofit (%s, %s): %s%s", plan.net, where, plan.one_line(), f" ({cause})" if cause else "")
+
+    def warn(self, key: Hashable, message: str) -> None:
+        if self._is_new(key):
+            warnings.warn(message, AutofitWarning, stacklevel=2)
+
+    def verdicts(self, statuses: Mapping[str, Status]) -> None:
+        for status, why in (
+            (Status.FAULTY, 'MXNet accumulates the gradient of {} wrongly under grad_req="add".'),
+            (Status.SPARSE, 'MXNet cannot be trusted to accumulate the sparse gradient of {} under grad_req="add".'),
+        ):
+            if names := [name for name, each in statuses.items() if each is status and self._is_new((status, name))]:
+                self.warn(
+                    tuple(names), why.format(", ".join(names)) + " autofit sums it by hand, which keeps training right."
+                )

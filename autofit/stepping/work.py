@@ -1,0 +1,209 @@
+"""From what the script asks for to a graph: with the side effects that are due, and the held values worth keeping."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Callable, Iterable, Sequence
+
+import mxnet as mx
+from mxnet.ndarray import NDArray
+
+from ..errors import ReplayError
+from ..execution.batchnorm import moves_in_forward
+from ..execution.gradients import is_sparse
+from ..graph import traits
+from ..graph.graph import Graph
+from ..graph.memory import saved_inputs, saves_outputs
+from ..graph.nodes import Value
+from ..graph.recipes import TRIFLE, worth_keeping
+from ..internals import graphs
+from ..internals.hooks import BackwardRequest
+from ..tracing.snapshots import Snapshot, operators_behind
+from ..tracing.tape import Call, Tensor, calls_behind
+from ..tracing.templates import expand
+
+
+@dataclass
+class Backward:
+    """A backward pass, and all that MXNet's own would reach."""
+
+    request: BackwardRequest
+    heads: Sequence[Tensor]
+    calls: list[Call] = field(init=False)
+    leaves: list[Tensor] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.calls = calls_behind(self.heads, lambda tensor: tensor.in_graph)
+        read = dict.fromkeys((*self.heads, *(tensor for call in self.calls for tensor in call.inputs)))
+        self.leaves = [tensor for tensor in read if tensor.is_leaf and tensor.in_graph]
+
+    def refuse_if_cleared(self) -> None:
+        is_cleared = any(tensor.cleared_at > call.serial[0] for call in self.calls for tensor in call.inputs)
+        if is_cleared or not all(head.in_graph for head in self.heads):
+            raise mx.MXNetError(
+                "Cannot differentiate node because it is not in a computational graph. Use autograd.record(), and to "
+                "differentiate the same graph twice, pass retain_graph=True to backward."
+            )
+
+
+@dataclass
+class Work:
+    snapshot: Snapshot
+    graph: Graph
+    seeds: list[tuple[Value, NDArray | float]]
+    moving: list[int]  # the origins of the BatchNorms whose running statistics move, in the script's order
+    held: list[Tensor]  # those whose fate this run decides
+    lasting: Callable[[Sequence[Value]], frozenset[int]]  # given the extras that are kept
+
+    def without_extras(self) -> Work:
+        return replace(self, graph=replace(self.graph, extras=(), lasting=self.lasting(())))
+
+
+def _is_live(call: Call) -> bool:
+    return traits.is_live_batchnorm(call.op, call.training) and call.result is None and not traits.is_opaque(call.op)
+
+
+def owes_statistics(call: Call) -> bool:
+    """cuDNN would have moved them at the script's line."""
+    return _is_live(call) and moves_in_forward(call.op, call.specs[0].device) and not call.has_moved_statistics
+
+
+def gather(
+    targets: Sequence[Tensor],
+    detached: Iterable[Tensor],
+    owed: Sequence[Call],
+    backward: Backward | None,
+    is_streamed: bool,
+) -> Work:
+    """With no targets and no backward pass, the work is to decide on all that the script holds."""
+
+    def is_leaf(tensor: Tensor) -> bool:
+        return tensor.is_leaf or (backward is None and tensor.data is not None)
+
+    reached = [each for call in (backward.calls if backward else ()) for each in expand(call) if _flows(each)]
+    in_backward = [call for call in reached if _is_live(call) and not moves_in_forward(call.op, call.specs[0].device)]
+    loss_layers = [call for call in reached if traits.LOSS_LAYERS.fullmatch(call.op.name)]
+    due = [*in_backward, *loss_layers, *owed]
+    heads = [head for head in (backward.heads if backward else ()) if head.requires_grad]
+    main = operators_behind([*targets, *heads, *(tensor for call in due for tensor in call.inputs)], is_leaf).union(due)
+
+    cleared = set(backward.calls) if backward and not backward.request.retain else set()
+
+    def keeps_graph(tensor: Tensor | None) -> bool:
+        return (
+            tensor is not None and tensor.requires_grad and tensor.call not in cleared and tensor.producer not in inner
+        )
+
+    inner = {each for call in cleared for each in call.inner}
+    held, calls, is_settling = [], set(main), not (targets or backward)
+    for tensor in detached:
+        if tensor.is_held and not is_leaf(tensor) and (tensor.data is None or tensor.requires_grad):
+            behind = operators_behind([tensor], is_leaf)
+            if not behind.isdisjoint(main) or (is_settling and not tensor.requires_grad and not tensor.is_recipe):
+                held.append(tensor)
+                calls |= behind
+    held.sort(key=lambda tensor: (tensor.producer.serial, tensor.producer.outputs.index(tensor)))  # type: ignore[union-attr]
+
+    snapshot = Snapshot(calls, is_leaf, _variables(backward))
+    origins = {call: at for at, call in enumerate(snapshot.calls)}
+    wanted = snapshot.values_of(targets)
+    seeds: list[tuple[Value, NDArray | float]] = [
+        (snapshot.value_of(head), 1.0 if gradient is None else gradient)
+        for head, gradient in (zip(backward.heads, backward.request.head_grads) if backward else ())
+    ]
+    graph = Graph(
+        snapshot.nodes, wanted, [value for value, _ in seeds if value.requires_grad], entries=snapshot.entries
+    )
+    idle = (snapshot.nodes[origins[call]].outputs[0] for call in loss_layers)
+    seeds += [(value, 0.0) for value in idle if value not in graph.differentiated]
+    seeds = [(value, gradient) for value, gradient in seeds if value.requires_grad]
+
+    final = [tensor for tensor in held if not keeps_graph(tensor) and tensor.data is None]
+    small = [t for t in held if keeps_graph(t) and t.data is None and t.producer in main and t.spec.nbytes <= TRIFLE]
+    unasked = [value for value in snapshot.values_of(final) if is_streamed or value not in wanted]
+    extras = [*worth_keeping(snapshot.nodes, unasked), *snapshot.values_of(small)]
+    held_values = snapshot.values_of(held)
+
+    def lasting(kept: Sequence[Value]) -> frozenset[int]:
+        ends = {
+            v for v in (*kept, *(() if is_streamed else wanted)) if not keeps_graph(snapshot.tensors[v.origin or 0])
+        }
+        ends.update(snapshot.values_of(t for t in held if t.data is not None and not keeps_graph(t)))
+        found, waiting = set(), [*held_values, *(value for value in wanted if value.requires_grad or is_streamed)]
+        while waiting:
+            if (value := waiting.pop()) not in ends and value.node is not None and value.node not in found:
+                found.add(value.node)
+                waiting += value.node.inputs
+        return frozenset(
+            node.origin for node in found if graph.runs_once(node) or snapshot.calls[node.origin].is_random
+        )
+
+    moving = sorted(
+        {origins[call] for call in snapshot.calls if owes_statistics(call)} | {origins[c] for c in in_backward}
+    )
+    graph = Graph(
+        snapshot.nodes,
+        wanted,
+        list(dict.fromkeys(value for value, _ in seeds)),
+        [value for value in dict.fromkeys(extras) if value not in wanted],
+        snapshot.entries,
+        _direct(snapshot, backward),
+        frozenset(wanted if is_streamed else ()),
+        frozenset(origins[call] for call in (*in_backward, *owed)),
+        frozenset(at for at, call in enumerate(snapshot.calls) if call.result is not None),
+        lasting(extras),
+    )
+    if backward is not None:
+        _refuse_if_overwritten(snapshot, graph)
+    return Work(snapshot, graph, seeds, moving, held, lasting)
+
+
+def _flows(call: Call) -> bool:
+    return call.recording and any(tensor.requires_grad for tensor in call.inputs)
+
+
+def _variables(backward: Backward | None) -> Callable[[Tensor], bool] | None:
+    """`autograd.grad` is after some leaves only."""
+    if backward is None or not backward.request.variables:
+        return None
+    names = {graphs.node_name(array) for array in backward.request.variables}
+    return lambda tensor: not names.isdisjoint(graphs.variables_of([tensor.array]))
+
+
+def _direct(snapshot: Snapshot, backward: Backward | None) -> frozenset[Value]:
+    """Parameters that nothing else gives a gradient. The others get theirs from one last pass of MXNet's own."""
+    if backward is None or backward.request.variables:
+        return frozenset()
+    params = [tensor.param for tensor in backward.leaves]
+    names = graphs.variables_of([tensor.array for tensor in backward.leaves if tensor.param is None])
+    places = [(param, tensor.spec.device) for param, tensor in zip(params, backward.leaves)]
+    twice = set() if len(set(places)) == len(places) else {place for place in places if places.count(place) > 1}
+    return frozenset(
+        snapshot.value_of(tensor)
+        for tensor, place in zip(backward.leaves, places)
+        if tensor.param is not None
+        and place not in twice
+        and (tensor.spec.dtype.itemsize > 2 or is_sparse(tensor))  # half precision is summed in float32 first
+        and not (names and graphs.node_name(tensor.array) in names)
+    )
+
+
+def _refuse_if_overwritten(snapshot: Snapshot, graph: Graph) -> None:
+    """Plain Gluon's backward pass would read what the script has written since, which no replay brings about."""
+    tensors = snapshot.tensors
+    changed = {
+        value
+        for node in graph.nodes
+        for value in node.outputs
+        if (t := tensors[value.origin or 0]) and t.is_overwritten
+    }
+    for node in graph.nodes if changed else ():
+        if node.is_view and node.inputs[0] in changed:
+            changed.update(node.outputs)
+        elif not graph.differentiated.isdisjoint(node.outputs):
+            saves_own = saves_outputs(node) or node.origin in graph.done
+            if not changed.isdisjoint([*(node.inputs[at] for at in saved_inputs(node)), *node.outputs * saves_own]):
+                raise ReplayError(
+                    f"An array that the backward pass of {node.op.name} needs was changed between forward and "
+                    "backward. Write to a copy of it, or after backward()."
+                )

@@ -1,0 +1,1 @@
+"""From the script's calls to a graph. The script's Python runs once, on arrays that note their operators."""

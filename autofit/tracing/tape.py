@@ -1,0 +1,258 @@
+"""What the script has asked for: its calls, and the tensors between them.
+
+References lead backward only, from a tensor to the call that makes it and on to that call's inputs. So whatever the
+script can no longer ask for is freed at once.
+"""
+
+from __future__ import annotations
+
+import enum
+import itertools
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Sequence
+
+from mxnet.gluon import Parameter
+from mxnet.ndarray import NDArray
+
+from ..graph.nodes import Operator, Spec
+from ..internals import blocks, graphs, native
+from ..internals.arrays import spec_of
+
+if TYPE_CHECKING:
+    from .templates import Body
+
+_serials = itertools.count(1)
+
+
+class State(enum.Enum):
+    PENDING = "pending"  # it may yet run as the script wrote it
+    RUN = "run"  # it has, and can still be taken back
+    DETACHED = "detached"  # only a plan will run it
+
+
+class Tensor:
+    """One version of an array's contents."""
+
+    call: Call | None = None  # as the script made it; None once no gradient can pass
+    producer: Call | None = None  # the single operator that makes it; inside a compiled graph, once that is expanded
+    data: NDArray | None = None
+    requires_grad = False  # a gradient that arrives here goes on to some variable
+    in_graph = False  # backward reaches some variable from here, if only with zeros
+    is_named = False  # the script has it
+    is_held = False  # the script has it, or a view of it
+    readers = 0  # living calls
+    waiting = 0  # pending calls
+    param: Parameter | None = None
+    grad_req = "write"
+    source: NDArray | None = None  # the script's own array, which keeps its id taken
+    storage = 0
+    is_detached = False  # a leaf that detached calls read
+    successor: Tensor | None = None  # after a write
+    rewritten: NDArray | None = None  # of a leaf that was written to: the array itself, of which `data` is an old copy
+    is_overwritten = False  # the script has written to it, and `successor` is what came of that
+    is_recipe = False  # it was found cheaper to compute when asked for than to keep
+    cleared_at = 0  # the serial at which backward cleared its graph
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.producer is None and self.call is None
+
+    @property
+    def array(self) -> NDArray:
+        """The script's array, with its place in MXNet's own graph."""
+        assert self.data is not None
+        return self.data if self.rewritten is None else self.rewritten
+
+    def release(self) -> None:
+        """Frees what plain Gluon would have freed by now."""
+        if not (self.is_named or self.waiting) and self.call is not None and self.call.state is State.RUN:
+            self.data = None
+
+
+class Invocation:
+    """One call of a net."""
+
+    def __init__(self, name: str, fitting: Any, recording: bool, is_net: bool) -> None:
+        """`fitting` is None for a block that nothing trains. A fitted net's child has its fitting, but is no net."""
+        self.name, self.fitting, self.recording, self.is_net = name, fitting, recording, is_net
+
+
+class Call:
+    """An operator, or a compiled graph."""
+
+    state = State.PENDING
+    is_view = False
+    is_random = False
+    body: Body | None = None  # of a compiled graph
+    inner: Sequence[Call] = ()  # its operators, once expanded
+    entry: tuple[Invocation, int | None] | None = None  # of an argument: its call, and the axis of its rows
+    block = ""
+    line: tuple[Any, int] | None = None
+    prefix = 0  # a hash of the thread's calls in this step, up to this one
+    thread = 0
+    # What must be the same whenever a plan runs it again.
+    mask: Any = None
+    result: Any = None
+    has_moved_statistics = False
+    undo: Callable[[], None] | None = None  # puts back what running as written has changed
+
+    def __init__(self, op: Operator, inputs: Sequence[Tensor], recording: bool, training: bool) -> None:
+        self.op, self.inputs, self.recording, self.training = op, inputs, recording, training
+        self.serial = (next(_serials), 0)
+        self.specs: Sequence[Spec] = ()
+        self._outputs: Sequence[weakref.ref[Tensor]] = ()
+        for tensor in inputs:
+            tensor.readers += 1
+
+    def __del__(self) -> None:
+        for tensor in self.inputs:
+            tensor.readers -= 1
+
+    def set_outputs(self, tensors: Sequence[Tensor | None], specs: Sequence[Spec]) -> None:
+        self.specs = specs
+        self._outputs = [
+            weakref.ref(Tensor(spec) if tensor is None else tensor) for tensor, spec in zip(tensors, specs)
+        ]
+
+    @property
+    def outputs(self) -> list[Tensor | None]:
+        """None for each that nothing can ask for any more."""
+        return [reference() for reference in self._outputs]
+
+    @property
+    def living_outputs(self) -> list[Tensor]:
+        return [tensor for reference in self._outputs if (tensor := reference()) is not None]
+
+
+def next_serial() -> int:
+    return next(_serials)
+
+
+def calls_behind(tensors: Iterable[Tensor], follows: Callable[[Tensor], bool] = lambda _: True) -> list[Call]:
+    """The script's calls that lead to them, in its order."""
+    found: set[Call] = set()
+    waiting = list(tensors)
+    while waiting:
+        tensor = waiting.pop()
+        if tensor.call is not None and tensor.call not in found and follows(tensor):
+            found.add(tensor.call)
+            waiting += tensor.call.inputs
+    return sorted(found, key=lambda call: call.serial)
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.pending: list[Call] = []
+        self._run: list[weakref.ref[Call]] = []
+        self.detached: weakref.WeakSet[Tensor] = weakref.WeakSet()  # outputs of detached calls
+        self.params: weakref.WeakSet[Parameter] = weakref.WeakSet()  # all that any traced call has read
+        self.owners: weakref.WeakValueDictionary[int, Parameter] = weakref.WeakValueDictionary()  # by the array's id
+        self.is_mixed = False  # a pending call reads a detached one
+        self.step = 0  # moves whenever no earlier call bears on the later ones
+        self._leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._stored: weakref.WeakSet[Tensor] = weakref.WeakSet()
+        self._by_storage: dict[int, list[weakref.ref[Tensor]]] | None = None
+
+    @property
+    def run(self) -> list[Call]:
+        """The living calls that have run as written, and can be taken back."""
+        calls = [call for reference in self._run if (call := reference()) is not None and call.state is State.RUN]
+        if len(calls) < len(self._run):
+            self._run = [weakref.ref(call) for call in calls]
+        return calls
+
+    @property
+    def may_have_run(self) -> bool:
+        return bool(self._run)
+
+    def param_of(self, array: NDArray) -> Parameter | None:
+        param = self.owners.get(id(array))
+        return param if param is not None and blocks.owns(param, array) else None
+
+    def capture(self, array: NDArray) -> Tensor:
+        """A real array as a leaf."""
+        leaf = self._leaves.get(id(array))
+        if leaf is None or leaf.rewritten is not None:
+            leaf = self._leaves[id(array)] = Tensor(spec_of(array))
+            leaf.source, leaf.param = array, self.param_of(array)
+            if leaf.param is not None:
+                self.params.add(leaf.param)
+                leaf.grad_req = leaf.param.grad_req
+                leaf.requires_grad = leaf.in_graph = leaf.grad_req != "null"
+            else:
+                if self._run:  # if making it has failed, that must not be taken for a failure of what can be redone
+                    array.wait_to_read()
+                leaf.requires_grad = leaf.in_graph = graphs.takes_gradient(array)
+            self.store(leaf, graphs.twin(array))
+        return leaf
+
+    def forget_leaves(self) -> None:
+        """Later calls take arrays anew, as they are by then."""
+        self._leaves.clear()
+
+    def store(self, tensor: Tensor, data: NDArray) -> None:
+        """Gives it data that the script may be able to write to."""
+        tensor.data, tensor.storage = data, native.storage_id(data.handle.value)
+        self._stored.add(tensor)
+        self._by_storage = None
+
+    def make_leaf(self, tensor: Tensor, data: NDArray) -> None:
+        tensor.call = tensor.producer = None
+        self.store(tensor, data)
+
+    @property
+    def stored(self) -> list[Tensor]:
+        return [tensor for tensor in list(self._stored) if tensor.data is not None]
+
+    def stored_in(self, storages: Iterable[int]) -> list[Tensor]:
+        if (index := self._by_storage) is None:
+            index = {}
+            for tensor in self.stored:
+                index.setdefault(tensor.storage, []).append(weakref.ref(tensor))
+            self._by_storage = index
+        found = (reference() for storage in storages for reference in index.get(storage, ()))
+        return [tensor for tensor in found if tensor is not None and tensor.data is not None]
+
+    def add(self, call: Call) -> None:
+        call.thread = threading.get_ident()
+        self.pending.append(call)
+        for tensor in call.inputs:
+            tensor.waiting += 1
+            self.is_mixed |= not tensor.is_leaf and (tensor.call is None or tensor.call.state is State.DETACHED)
+
+    def note_run(self, call: Call, results: Sequence[NDArray]) -> None:
+        call.state = State.RUN
+        self._run.append(weakref.ref(call))
+        for tensor, result in zip(call.outputs, results):
+            if tensor is not None and (tensor.is_named or tensor.waiting):
+                tensor.data = result
+        for tensor in call.inputs:
+            tensor.waiting -= 1
+            tensor.release()
+
+    def commit(self, calls: Iterable[Call]) -> None:
+        """Leaves calls that have run to MXNet: their results become real arrays."""
+        for call in calls:
+            call.state, call.undo = State.DETACHED, None
+            for tensor in call.living_outputs:
+                if tensor.data is not None:
+                    self.make_leaf(tensor, tensor.data)
+
+    def detach(self) -> None:
+        """Takes back all that has run as written, and leaves that and all that is pending to the planner."""
+        run, pending, self.pending, self.is_mixed = self.run, self.pending, [], False
+        for call in reversed(run):
+            if call.undo is not None:
+                call.undo()
+        for call in (*run, *pending):
+            call.state, call.undo = State.DETACHED, None
+            for tensor in call.inputs:
+                tensor.waiting, tensor.is_detached = 0, True
+            for tensor in call.living_outputs:
+                tensor.data = None
+                self.detached.add(tensor)
+        self.forget_leaves()

@@ -1,0 +1,172 @@
+"""What operators and compiled graphs give, without running them."""
+
+from __future__ import annotations
+
+import functools
+import json
+from typing import Any, NamedTuple, Sequence
+
+import mxnet as mx
+
+from ..graph import traits
+from ..graph.nodes import Operator, Spec
+from ..internals import invoking
+from ..internals.arrays import computing_device
+from ..internals.graphs import symbol_json
+from .tape import Call, Tensor
+
+_DENSE_FROM_SPARSE = ("dot", "FullyConnected", "Embedding")
+_MAKES_SPARSE = ("cast_storage", "_sparse_retain", "_contrib_SparseEmbedding")
+_MOST_LAYOUTS = 64
+OUTPUT = Operator("_copy")
+
+
+def _takes(op: Operator, specs: Sequence[Spec]) -> bool:
+    """Whether its outputs are dense."""
+    if all(spec.stype == "default" for spec in specs):
+        return op.name not in _MAKES_SPARSE
+    return op.name in _DENSE_FROM_SPARSE and not op.get("transpose_a") and "default" in {each.stype for each in specs}
+
+
+@functools.lru_cache(maxsize=8192)
+def outputs_of(op: Operator, inputs: tuple[Spec, ...], is_numpy_style: bool) -> list[Spec] | None:
+    """None if only running it can tell. `op` must be one object for all equal operators."""
+    devices = {computing_device(spec.device) for spec in inputs}
+    if len(devices) != 1 or not _takes(op, inputs):
+        return None
+    found = invoking.infer(invoking.symbol_of(op, len(inputs)), {str(at): spec[:2] for at, spec in enumerate(inputs)})
+    return found and [Spec(*each, next(iter(devices))) for each in found]  # type: ignore[return-value]
+
+
+class _Step(NamedTuple):
+    op: Operator | None  # None for an input
+    inputs: Sequence[tuple[int, int]]
+    name: str
+
+
+class Template:
+    """A hybridized block's symbol."""
+
+    def __init__(self, symbol: mx.sym.Symbol, is_static: bool) -> None:
+        self.symbol, self.is_static = symbol, is_static
+        self.is_numpy_style = type(symbol) is not mx.sym.Symbol
+        parsed = symbol_json(symbol)
+        self.steps = [
+            _Step(_operator(node), [link[:2] for link in node["inputs"]], node["name"]) for node in parsed["nodes"]
+        ]
+        self.heads = [link[:2] for link in parsed["heads"]]
+        self._inputs = [number for number, step in enumerate(self.steps) if step.op is None]
+        self._ops = [step.op for step in self.steps if step.op is not None]
+        self.key = hash((is_static, *((op.name, tuple(op.attrs.items())) for op in self._ops)))
+        self.layout = functools.lru_cache(maxsize=_MOST_LAYOUTS)(self._layout)
+        self.flows = functools.lru_cache(maxsize=_MOST_LAYOUTS)(self._flows)
+        self.facts = {training: self._facts(training) for training in (False, True)}
+
+    def _facts(self, training: bool) -> Facts:
+        positions = {number: at for at, number in enumerate(self._inputs)}
+        live = [step for step in self.steps if step.op and traits.is_live_batchnorm(step.op, training)]
+        return Facts(
+            is_random=any(traits.is_random(op, training) or traits.BODY in op.attrs for op in self._ops),
+            is_urgent=any(traits.samples(op, training) or op.name == "Custom" for op in self._ops),
+            is_synchronised=any(traits.is_synchronised(op, training) for op in self._ops),
+            statistics=[positions[number] for step in live for number, _ in step.inputs[3:] if number in positions],
+        )
+
+    def _layout(self, inputs: tuple[Spec, ...]) -> list[list[Spec]] | None:
+        """For each step, its outputs."""
+        internals = self.symbol.get_internals()
+        found = invoking.infer(
+            internals, {self.steps[number].name: spec[:2] for number, spec in zip(self._inputs, inputs)}
+        )
+        if found is None or len({spec.device for spec in inputs}) > 1:
+            return None
+        specs: list[list[Spec]] = [[] for _ in self.steps]
+        for (number, *_), (shape, dtype) in zip(self._internal_heads, found):
+            specs[number].append(Spec(shape, dtype, inputs[0].device))
+        for number, spec in zip(self._inputs, inputs):
+            specs[number] = [spec]
+        steps = (step for step in self.steps if step.op)
+        return specs if all(_takes(step.op, [specs[n][i] for n, i in step.inputs]) for step in steps) else None  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def _internal_heads(self) -> list[list[int]]:
+        return list(symbol_json(self.symbol.get_internals())["heads"])
+
+    def _flows(self, inputs: tuple[bool, ...]) -> list[bool]:
+        """For each step, whether its outputs require a gradient, if these inputs do."""
+        given, found = iter(inputs), []
+        for op, sources, _ in self.steps:
+            passed = (found[number] and traits.passes_gradient(op, at) for at, (number, _) in enumerate(sources))  # type: ignore[arg-type]
+            found.append(next(given) if op is None else any(passed))
+        return found
+
+
+class Facts(NamedTuple):
+    is_random: bool
+    is_urgent: bool  # it samples, or runs Python, which must happen at the script's line
+    is_synchronised: bool
+    statistics: Sequence[int]  # the inputs that live BatchNorm moves
+
+
+def _operator(node: dict[str, Any]) -> Operator | None:
+    if node["op"] == "null":
+        return None
+    attrs = {name: text for name, text in node.get("attrs", {}).items() if not name.startswith("__")}
+    return Operator(node["op"], {**attrs, traits.BODY: json.dumps(node)} if "subgraphs" in node else attrs)
+
+
+class Body(NamedTuple):
+    """Of one call of a compiled graph."""
+
+    compiled: Any
+    template: Template
+    specs: Sequence[Sequence[Spec]]
+    flows: Sequence[bool]
+
+
+def facts_of(call: Call) -> Facts:
+    if call.body is not None:
+        return call.body.template.facts[call.training]
+    op, training = call.op, call.training
+    if op.name not in traits.BATCHNORMS:
+        return _PLAIN
+    return Facts(False, False, traits.is_synchronised(op, training), (3, 4) * traits.is_live_batchnorm(op, training))
+
+
+_PLAIN = Facts(False, False, False, ())
+
+
+def expand(call: Call) -> Sequence[Call]:
+    """The call's single operators. Each output of a compiled graph gets a copy of its own, which runs as a view."""
+    if call.body is None:
+        return [call]
+    if call.inner:
+        return call.inner
+    _, template, specs, flows = call.body
+    given, made, inner = iter(call.inputs), [], []
+
+    def add(op: Operator, inputs: list[Tensor], outputs: Sequence[Tensor | None], its_specs: Any, name: str) -> None:
+        each = Call(op, inputs, call.recording, call.training)
+        each.serial, each.block, each.line = (call.serial[0], len(inner)), name, call.line
+        each.is_random = traits.is_random(op, call.training)
+        each.set_outputs(outputs, its_specs)
+        for tensor in filter(None, outputs):
+            tensor.producer = each
+        inner.append(each)
+
+    for (op, sources, name), its_specs, flow in zip(template.steps, specs, flows):
+        if op is None:
+            made.append([next(given)])
+            continue
+        if not sources:  # the graph around it told it its device, and perhaps its shape
+            shape = {"shape": its_specs[0].shape} if "shape" in op.attrs else {}
+            op = op.with_attrs(ctx=its_specs[0].device, **shape)
+        made.append([Tensor(spec) for spec in its_specs])
+        for tensor in made[-1]:
+            tensor.requires_grad = flow
+        add(op, [made[number][index] for number, index in sources], made[-1], its_specs, name)
+    for tensor, (number, index) in zip(call.outputs, template.heads):
+        if tensor is not None and tensor.call is call:
+            add(OUTPUT, [made[number][index]], [tensor], [tensor.spec], call.block)
+    call.inner = inner
+    return inner
