@@ -62,6 +62,11 @@ class Tensor:
         return self.producer is None and self.call is None
 
     @property
+    def is_planned(self) -> bool:
+        """Whether it is a plan's to compute."""
+        return not self.is_leaf and (self.call is None or self.call.state is State.DETACHED)
+
+    @property
     def array(self) -> NDArray:
         """The script's array, with its place in MXNet's own graph."""
         assert self.data is not None
@@ -222,7 +227,7 @@ class Tape:
         self.pending.append(call)
         for tensor in call.inputs:
             tensor.waiting += 1
-            self.is_mixed |= not tensor.is_leaf and (tensor.call is None or tensor.call.state is State.DETACHED)
+            self.is_mixed |= tensor.is_planned
 
     def note_run(self, call: Call, results: Sequence[NDArray]) -> None:
         call.state = State.RUN

@@ -1,0 +1,104 @@
+"""A backward pass: MXNet's own where forward has run as written, and otherwise a plan's."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from typing import Sequence
+
+import mxnet as mx
+
+from ..devices import recovery
+from ..devices.recovery import AllocationFailed
+from ..errors import SplitError
+from ..execution import batchnorm
+from ..graph.nodes import Operator
+from ..internals.hooks import BackwardRequest
+from ..tracing.tape import Tensor
+from ..tracing.templates import facts_of
+from ..tracing.writes import protect
+from .as_written import saved_statistics
+from .planned import clear
+from .runner import Runner
+from .work import Backward
+
+
+def run(runner: Runner, request: BackwardRequest, heads: Sequence[Tensor]) -> None:
+    if all(head.is_leaf for head in heads):
+        runner.planned.refuse_if_tripped(heads)
+        return _left_to_mxnet(request, heads)
+    if request.create_graph:
+        return _with_a_graph(runner, request, heads)
+    is_own = threading.current_thread() is not threading.main_thread()
+    if not any(head.is_planned for head in heads) and runner.as_written.flush(heads, is_final=True, own_only=is_own):
+        if _as_written(runner, request, heads):
+            return None
+    runner.take_back()
+    backward = Backward(request, heads)
+    backward.refuse_if_cleared()
+    return runner.planned.run(backward=backward)
+
+
+def _left_to_mxnet(request: BackwardRequest, heads: Sequence[Tensor]) -> None:
+    with mx.autograd.record(request.train_mode) if request.create_graph else contextlib.nullcontext():
+        request.run([head.array for head in heads], request.head_grads)
+    recovery.wait()
+
+
+def _as_written(runner: Runner, request: BackwardRequest, heads: Sequence[Tensor]) -> bool:
+    """False if it has failed and can be redone."""
+    tape, backward = runner.tape, Backward(request, heads)
+    can_be_redone = all(tensor.param is not None and tensor.grad_req == "write" for tensor in backward.leaves)
+    statistics = [
+        call.inputs[at]
+        for call in backward.calls
+        for at in facts_of(call).statistics
+        if not batchnorm.moves_in_forward(Operator("BatchNorm"), call.specs[0].device)
+    ]
+    if not can_be_redone and not runner.succeeds():
+        return False
+    runner.planned.refuse_if_tripped(backward.leaves)
+    protect(runner.tape, statistics)
+    restore, arrays = saved_statistics(statistics), [head.array for head in heads]
+    try:
+        with recovery.attempt():
+            request.run(arrays, request.head_grads)
+    except mx.MXNetError as error:
+        error.__traceback__ = None
+        del arrays
+        if restore is not None:
+            restore()
+        runner.step_back() if isinstance(error, AllocationFailed) else runner.take_back()
+        if not can_be_redone:
+            raise
+        return False
+    if not request.retain:
+        clear(backward.calls)
+    others = [call for call in tape.run if call.recording and any(each.in_graph for each in call.living_outputs)]
+    if request.retain:
+        runner.commit()
+    else:
+        tape.commit(backward.calls if others else tape.run)
+    return True
+
+
+def _with_a_graph(runner: Runner, request: BackwardRequest, heads: Sequence[Tensor]) -> None:
+    """A gradient that is itself differentiated needs MXNet's own graph, so all that leads to it runs whole."""
+    tape = runner.tape
+    planned = [tensor for call in tape.pending for tensor in call.inputs if tensor.is_planned]
+    if any(tensor.requires_grad for tensor in planned) or any(head.is_planned for head in heads):
+        raise SplitError(
+            "create_graph cannot go through values that have been computed in parts. Ask for the gradient penalty "
+            "before reading a value of this step, or give the batch enough memory."
+        )
+    pending, tape.pending = tape.pending, []
+    for tensor in planned:
+        runner.compute(tensor)
+    tape.pending, tape.is_mixed = pending, False
+    if not runner.as_written.flush(heads) and not runner.as_written.force(heads):
+        runner.context.reporter.warn(
+            "create_graph",
+            "autograd.grad with create_graph runs whole, whatever the budget. Give it fewer rows if memory runs out.",
+        )
+    tape.commit(tape.run)
+    _left_to_mxnet(request, heads)

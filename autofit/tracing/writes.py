@@ -1,0 +1,59 @@
+"""Keeping what an array held before a write, for the calls on the tape that have read it."""
+
+from __future__ import annotations
+
+from typing import Sequence
+
+from mxnet.ndarray import NDArray
+
+from ..graph.nodes import Operator
+from ..internals import invoking
+from ..internals.arrays import allocated
+from .tape import Call, State, Tape, Tensor
+
+
+def protect(tape: Tape, tensors: Sequence[Tensor]) -> None:
+    """Before autofit's own writes to running statistics, which only calls in predict mode can see."""
+    for tensor in tape.stored_in({each.storage for each in tensors}):
+        if (
+            tensor.is_detached
+            and tensor.is_leaf
+            and tensor.rewritten is None
+            and tensor.readers > tensors.count(tensor)
+        ):
+            preserve(tape, tensor)
+
+
+def preserve(tape: Tape, tensor: Tensor) -> None:
+    """Keeps, for the calls that have read it, what it was before the write."""
+    array = tensor.array
+    if tensor.is_leaf:
+        copy = (
+            array.copy()
+            if array.stype != "default"
+            else invoking.invoke(Operator("_copy"), [array], allocated(tensor.spec))[0]
+        )
+        tape.store(tensor, copy)
+        tensor.rewritten = array
+        return
+    tensor.data = None
+    if tensor.producer is None or not tensor.producer.is_view:
+        tensor.is_overwritten, tensor.successor = True, _in_place_of(tensor, array, tape)
+
+
+def _in_place_of(old: Tensor, array: NDArray, tape: Tape) -> Tensor:
+    """`array + (old - old.detach())`: what has been written, with the old one's place in the graph."""
+
+    def made(name: str, *inputs: Tensor) -> Tensor:
+        tensor, call = Tensor(old.spec), Call(Operator(name), inputs, True, False)
+        tensor.call = tensor.producer = call
+        tensor.in_graph, tensor.requires_grad, call.state = True, name != "BlockGrad", State.DETACHED
+        call.set_outputs([tensor], [old.spec])
+        return tensor
+
+    written = Tensor(old.spec)
+    tape.store(written, array.detach())
+    new = made("elemwise_add", written, made("elemwise_sub", old, made("BlockGrad", old)))
+    tape.store(new, array)
+    tape.detached.add(new)
+    return new
