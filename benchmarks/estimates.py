@@ -14,8 +14,8 @@ import mxnet as mx
 from tabulate import tabulate
 
 import autofit
-from autofit.batch.tree import flatten
 from autofit.internals.graphs import is_in_graph
+from autofit.internals.nesting import flatten
 from tests.support import memcap
 from tests.support.isolation import isolated
 
@@ -23,12 +23,17 @@ from .estimate_nets import DEVELOPMENT, HELD_OUT
 
 NETS = {**DEVELOPMENT, **HELD_OUT}
 METHODS = ("measured", "shapes")
-STEPS = 4  # MXNet's four workspaces take turns, and have settled by then
+STEPS = 4
+# MXNet's four workspaces take turns. Where a step's turns line up only some grow, until anything else takes a turn, as
+# in a real run the log or the validation does.
+STEPS_WITH_A_LOG = 3
 
 
 def _train(net, batch, rows):
     loss_fn, trainer = mx.gluon.loss.SoftmaxCrossEntropyLoss(), mx.gluon.Trainer(net.collect_params(), "adam")
-    for _ in range(STEPS):
+    for step in range(STEPS + STEPS_WITH_A_LOG):
+        if step >= STEPS:
+            batch.mean()
         with mx.autograd.record():
             losses = [loss_fn(y, mx.nd.zeros(y.shape[:-1])) for y in flatten(net(batch))[0] if is_in_graph(y)]
         mx.autograd.backward(losses)
@@ -87,6 +92,7 @@ def judge(name, with_max_batch, **options):
     for method in METHODS:
         peak, rows = isolated(estimated, name, method, truth, seconds=900, **options)
         row[method] = peak / truth - 1
+        row[f"max_batch, {method}"] = rows
         if with_max_batch:
             if rows not in trains:
                 trains[rows] = isolated(true_peak, name, rows, cap=truth, seconds=900, **options) is not None

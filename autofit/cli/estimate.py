@@ -35,12 +35,19 @@ def _counts(text: str) -> tuple[int, ...]:
     return tuple(map(int, parts))
 
 
+def _named_shape(text: str) -> tuple[str | None, tuple[int, ...]]:
+    name, _, counts = text.rpartition("=")
+    return name or None, _counts(counts)
+
+
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser("estimate", help="tell a model's memory before training")
     add = parser.add_argument
     add("model", help="a Gluon or GluonCV model's name, an exported -symbol.json, or module:function")
     add("arguments", nargs="*", metavar="NAME=VALUE", help="for the model; vocab=10000,50000 sweeps over the values")
-    add("--shape", type=_counts, action="append", help="an input's shape with its batch axis, once for each input")
+    add("--shape", type=_named_shape, action="append", help="[NAME=]SHAPE with the batch axis, once for each input")
+    add("--loss", help="a class in gluon.loss, or module:function of the net's result and the labels")
+    add("--label", type=_counts, action="append", default=[], help="a label's shape, once for each that --loss takes")
     add("--batch-axis", type=int, action="append", help="once for all inputs, or once for each")
     add("--dtype", action="append", help="once for all inputs, or once for each (default: float32)")
     add("--nonzeros", type=int, action="append", help="the most non-zeros in a sparse input of that shape; 0 if dense")
@@ -94,20 +101,23 @@ def _estimate(args: argparse.Namespace, options: dict[str, Any], optimizer_param
 
     mx = require_mxnet()
     from ..estimating import estimate
-    from ..estimating.sources import load, targets_of
+    from ..estimating.sources import load, load_loss, targets_of
 
-    net, usual_shape = load(args.model, options, len(args.shape or ()))
-    if not args.shape and not usual_shape:
+    shapes = args.shape or []
+    net, usual_shape, takes_names = load(args.model, options, [name for name, _ in shapes])
+    if not shapes and not usual_shape:
         raise UsageError(f"The input of {args.model} is not known: give its shape, as in --shape 1,3,224,224.")
     if usual_shape:
         net.hybridize()
-    args.shape = args.shape or [usual_shape]
-    wants_targets = usual_shape and len(args.shape) == 1 and not args.inference
+    args.shapes = [shape for _, shape in shapes] or [usual_shape]
+    named = {name: shape for name, shape in shapes if name and takes_names}
+    unnamed = [shape for name, shape in shapes if name not in named] if named else args.shapes
+    wants_targets = usual_shape and len(args.shapes) == 1 and not named and not args.inference
     try:
         return estimate(
             net,
-            *args.shape,
-            *(targets_of(net, args.shape[0]) if wants_targets else ()),
+            *unnamed,
+            *(targets_of(net, args.shapes[0]) if wants_targets else ()),
             optimizer=args.optimizer,
             optimizer_params=optimizer_params,
             method=args.method,
@@ -118,6 +128,9 @@ def _estimate(args: argparse.Namespace, options: dict[str, Any], optimizer_param
             dtype=_one_or_each(args.dtype, "float32"),
             nonzeros=_one_or_each([count or None for count in args.nonzeros or ()]),
             ctx=mx.cpu() if args.gpu is None else mx.gpu(args.gpu),
+            named=named,
+            loss=load_loss(args.loss) if args.loss else None,
+            labels=args.label,
         )
     except AutofitError as error:
         raise UsageError(f"{_label(args.model, options)}: {error}") from error
@@ -138,6 +151,8 @@ def _comparison(labels: Sequence[str], estimates: Sequence[Estimate], sizes: Seq
 
 def run(args: argparse.Namespace) -> int:
     limit = None if args.memory_limit is None else parse_size(args.memory_limit)
+    if args.label and not args.loss:
+        raise UsageError("--label goes with --loss: give the loss that reads it, such as L2Loss.")
     variants = _variants(args.arguments)
     optimizer_params, *more = _variants(args.optimizer_param)
     if more:
@@ -151,12 +166,12 @@ def run(args: argparse.Namespace) -> int:
     sizes = args.batch_size or [size for size in _USUAL_SIZES if size <= max(1, ceiling)]
     if args.json:
         reports = [
-            {"model": args.model, "arguments": options, "shapes": args.shape, **each.to_dict(sizes, limit)}
+            {"model": args.model, "arguments": options, "shapes": args.shapes, **each.to_dict(sizes, limit)}
             for options, each in zip(variants, estimates)
         ]
         text = json.dumps(reports, indent=2, default=repr)
     else:
-        shapes = ", ".join(map(str, args.shape))
+        shapes = ", ".join(map(str, args.shapes))
         tables = [f"{label}, input {shapes}\n{each.table(sizes, limit)}" for label, each in zip(labels, estimates)]
         text = "\n\n\n".join(tables if len(tables) == 1 else [*tables, _comparison(labels, estimates, sizes, limit)])
     if args.plot:

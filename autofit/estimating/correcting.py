@@ -8,12 +8,12 @@ so only what stands out from the noise may grow.
 
 from __future__ import annotations
 
-from typing import Callable, Sequence
+from typing import Callable, Mapping, Sequence
 
-from ..planning.curve import Curve, Usage
 from ..sizes import KIB, MIB
 from .measuring import SIZES
 from .simulation import Simulation
+from .usage import Usage
 
 _IDLE_NOISE, _STEADY_NOISE, _POLLING_NOISE = 8 * KIB, 32 * KIB, 512 * KIB  # for each row
 _PACKING = MIB  # a matrix product's buffer
@@ -43,9 +43,9 @@ def _moving(usage: Usage) -> int:
     return usage.peak - usage.resident
 
 
-def corrected(simulation: Simulation, curve: Curve, rows: int) -> Usage:
+def corrected(simulation: Simulation, points: Mapping[int, Usage], rows: int) -> Usage:
     guess, further = simulation.usage(rows), rows - SIZES[-1]
-    measured, expected = [curve.points[size] for size in SIZES], [simulation.as_tried(size) for size in SIZES]
+    measured, expected = [points[size] for size in SIZES], [simulation.as_tried(size) for size in SIZES]
 
     def errors(part: Callable[[Usage], int]) -> list[int]:
         return [part(true) - part(simulated) for true, simulated in zip(measured, expected)]
@@ -65,6 +65,8 @@ def corrected(simulation: Simulation, curve: Curve, rows: int) -> Usage:
     # A trial finds no new kernels at a size that the process has met before.
     cache_errors = errors(lambda usage: usage.cached)
     cached = guess.cached + max(0, *cache_errors) + max(0, _slope(cache_errors, _POLLING_NOISE)) * max(0, further)
+    if simulation.loop.recompute:  # the trials ran plain Gluon, which has only these two in common with it
+        return guess.with_workspace(workspace).with_cached(cached)
 
     # Without static_alloc, a trial finds only the compiled graph itself here, which is no array.
     static = _static(guess) and _static(guess) + _slope(errors(_static), 4 * _IDLE_NOISE) * rows

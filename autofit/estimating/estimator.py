@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Mapping, Sequence
+from typing import Any, Callable, Mapping, Sequence
 
 import mxnet as mx
 from mxnet.gluon import Block
 
+from ..devices.backends import backend_of
 from ..errors import DoesNotFitError, UsageError
 from ..internals import parameters
-from .backend import Backend
 from .correcting import corrected
 from .graph import NoGraphError, along_the_batch
-from .inputs import Inputs, readings_of
+from .inputs import Inputs, is_shape, readings_of
 from .measuring import Trials
 from .result import Estimate, Model
-from .simulation import Loop, Simulation
+from .simulation import Simulation
+from .step import Loop, Step, by_position
+from .usage import interpolated
 from .weights import Weights, known_weights
 
 
@@ -55,8 +57,11 @@ def estimate(
     dtype: Any = "float32",
     nonzeros: int | Sequence[int | None] | None = None,
     ctx: mx.Context | None = None,
+    named: Mapping[str, Any] | None = None,
+    loss: Callable[..., Any] | None = None,
+    labels: Any = (),
 ) -> Estimate:
-    """The memory that this loop takes at any batch size, with a softmax cross-entropy as the loss:
+    """The memory that this loop takes at any batch size, by default with a softmax cross-entropy:
 
         with autograd.record():
             loss = loss_fn(net(*inputs), labels)
@@ -67,6 +72,7 @@ def estimate(
     "measured", from trial runs that leave the net as it was, or "shapes", which allocates nothing; by default it is
     the first, unless the trials would not fit. `dtype` and `nonzeros` describe inputs given as shapes: one value for
     all, or one for each. `keep_outputs` is for a loop that holds on to the net's outputs, as for a metric.
+    `named` gives further inputs by the names of the net's arguments. `loss` takes the net's result and the `labels`.
 
         found = autofit.estimate(net, (1, 3, 224, 224), optimizer="adam")
         print(found.peak_bytes(64), found.max_batch("8GiB"))
@@ -77,30 +83,36 @@ def estimate(
         raise UsageError(f'method must be "measured" or "shapes", not {method!r}.')
     if recompute and not training:
         raise UsageError("Inference keeps no activations to recompute: ask for one or the other.")
+    labels = list(labels) if isinstance(labels, (list, tuple)) and not is_shape(labels) else [labels]
+    if (labels or loss is not None) and not callable(loss):
+        raise UsageError("loss must be a function of the net's result and the labels, such as gluon.loss.L2Loss().")
+    if not isinstance(named or {}, Mapping):
+        raise UsageError('named must be a dict from names to inputs, such as {"valid_length": (1,)}.')
+    step = Step(net, loss, len(labels))
     updater = _optimizer(optimizer, optimizer_params)
-    readings = readings_of(inputs, batch_axis, dtype, nonzeros)
+    readings = readings_of([*by_position(net, inputs, named or {}), *labels], batch_axis, dtype, nonzeros)
     ctx = _context(net, readings[0], ctx)
-    weights = known_weights(list(net.collect_params().values()))
+    weights = known_weights(list(step.collect_params().values()))
     loop = Loop(bool(training), bool(recompute), bool(keep_outputs))
     try:
-        reading, graph = along_the_batch(net, readings, training)
+        reading, graph = along_the_batch(step, readings, training)
     except NoGraphError:
         if method == "shapes":
             raise
-        found = Trials(net, ctx, loop).run(readings, weights, None)
-        model = Model(found.inputs, Weights(found.weights, updater), found.curve.expected)
-        return Estimate(model, loop, tuple(found.curve.points))
+        found = Trials(step, ctx, loop, None).run(readings, weights)
+        model = Model(found.inputs, Weights(found.weights, updater), functools.partial(interpolated, found.points))
+        return Estimate(model, loop, tuple(found.points))
 
-    simulation = Simulation(graph, Backend.of(ctx), loop)
-    weights = list({weight.name: weight for weight in (*weights, *graph.weights.values())}.values())
+    simulation = Simulation(graph, backend_of(ctx), loop)
+    weights = list({weight.name: weight for weight in (*weights, *graph.weights)}.values())
     simulated = Estimate(Model(reading, Weights(weights, updater), simulation.usage, simulation), loop)
     if method == "shapes":
         return simulated
     try:
-        found = Trials(net, ctx, loop).run([reading], weights, simulation.usage)
+        found = Trials(step, ctx, loop, simulation).run([reading], weights)
     except DoesNotFitError:
         if method == "measured":
             raise
         return simulated
-    usage = functools.partial(corrected, simulation, found.curve)
-    return Estimate(Model(reading, Weights(found.weights, updater), usage, simulation), loop, tuple(found.curve.points))
+    usage = functools.partial(corrected, simulation, found.points)
+    return Estimate(Model(reading, Weights(found.weights, updater), usage, simulation), loop, tuple(found.points))

@@ -8,26 +8,21 @@ from __future__ import annotations
 
 import contextlib
 import io
-import json
 import math
 import re
-from dataclasses import dataclass, replace
-from typing import Mapping, Sequence
+from typing import Iterator, NamedTuple, Sequence
 
 import mxnet as mx
-import numpy as np
-from mxnet.gluon import Block
 
-from ..batch.axes import Shape
-from ..batch.tree import fill, flatten
 from ..errors import UsageError
+from ..graph.nodes import Node, Shape, Value
 from ..internals import parameters
-from ..internals.dry_arrays import NeedsValues, Recording
+from ..internals.dry_arrays import NeedsValues
 from ..internals.dry_run import running_dry
-from ..recomputing.choice import Costs
-from ..recomputing.graph import Entry, Graph
-from ..recomputing.operators import Node
-from .inputs import Input, Inputs
+from ..internals.nesting import fill, flatten
+from ..tracing.tracer import untraced
+from .inputs import Inputs
+from .step import Step
 from .weights import Weight, weight_of
 
 _LOW, _HIGH = 2, 4
@@ -37,34 +32,49 @@ class NoGraphError(UsageError):
     """The net's arrays cannot be known without running it."""
 
 
-@dataclass(frozen=True)
-class SizedGraph:
+class StepGraph(NamedTuple):
     nodes: Sequence[Node]
-    outputs: Sequence[Entry]
-    inputs: Mapping[Entry, Input]
-    weights: Mapping[Entry, Weight]
-    dtypes: Mapping[Entry, np.dtype]
-    low: Mapping[Entry, Shape]
-    high: Mapping[Entry, Shape]
+    inputs: list[Value]
+    outputs: list[Value]  # the net's
+    losses: list[Value]
+    weights: Sequence[Weight]
 
-    def shapes(self, rows: int) -> dict[Entry, Shape]:
-        return {
-            entry: tuple(max(1, a + (b - a) * (rows - _LOW) // (_HIGH - _LOW)) for a, b in zip(low, self.high[entry]))
-            for entry, low in self.low.items()
-        }
+    def made(self) -> Iterator[Value]:
+        return (value for node in self.nodes for value in node.outputs)
 
-    def costs(self) -> tuple[Sequence[int], Costs]:
-        """The nodes between which recomputation may cut, and what each costs."""
-        text = json.dumps({"nodes": self.nodes, "heads": self.outputs})
-        graph = Graph(text, [self.nodes[number]["name"] for number, _ in self.inputs])
-        return graph.steps, graph.costs({entry: (shape, self.dtypes[entry]) for entry, shape in self.high.items()})
+
+def _shape_at(low: Shape, high: Shape, rows: int) -> Shape:
+    return tuple(max(1, a + (b - a) * (rows - _LOW) // (_HIGH - _LOW)) for a, b in zip(low, high))
+
+
+class SizedGraph:
+    def __init__(self, low: StepGraph, high: StepGraph) -> None:
+        self._low, self.weights = low, low.weights
+        self._high = {a: b.shape for a, b in zip((*low.inputs, *low.made()), (*high.inputs, *high.made()))}
+        self._shapes = {(value.shape, self._high[value]) for value in low.made()}
+
+    def at(self, rows: int) -> StepGraph:
+        low, nodes = self._low, []
+        specs = {each: each.spec._replace(shape=_shape_at(each.shape, high, rows)) for each, high in self._high.items()}
+        twins = {value: Value(specs[value]) for value in low.inputs}
+
+        def sized(values: Sequence[Value]) -> list[Value]:
+            return [twins.get(value, value) for value in values]
+
+        for node in low.nodes:
+            nodes.append(node.on(sized(node.inputs), [specs[value] for value in node.outputs]))
+            twins.update(zip(node.outputs, nodes[-1].outputs))
+        return StepGraph(nodes, sized(low.inputs), sized(low.outputs), sized(low.losses), low.weights)
 
     def largest_array(self, rows: int) -> int:
-        return max(math.prod(shape) for entry, shape in self.shapes(rows).items() if entry not in self.inputs)
+        return max((math.prod(_shape_at(low, high, rows)) for low, high in self._shapes), default=0)
 
-
-def reads(node: Node) -> list[Entry]:
-    return [(source, index) for source, index, *_ in node["inputs"]]
+    def has_independent_rows(self) -> bool:
+        """Along time, an RNN's length would change, and attention would grow with the square."""
+        sequences = (node.inputs[0] for node in self._low.nodes if node.op.name == "RNN")
+        return all(each.shape[0] == self._high.get(each, each.shape)[0] for each in sequences) and all(
+            math.prod(high) * _LOW <= math.prod(low) * _HIGH for low, high in self._shapes
+        )
 
 
 def brief(error: BaseException) -> str:
@@ -74,68 +84,62 @@ def brief(error: BaseException) -> str:
     return re.sub(r"MXNetError: |\[[\d:]+\] \S+: ", "", text)[:300].rstrip(".") or type(error).__name__
 
 
-def _run_dry(net: Block, inputs: Inputs, rows: int, training: bool) -> tuple[Recording, list[Entry]]:
-    """The net's operators and its outputs. The inputs are the first nodes."""
+def _run_dry(step: Step, inputs: Inputs, rows: int, training: bool) -> StepGraph:
     shapes = ", ".join(str(one.shape) for one in inputs.each)
-    home = parameters.home_of(list(net.collect_params().values())) or mx.cpu()
+    home = parameters.home_of(list(step.collect_params().values())) or mx.cpu()
     mode = mx.autograd.record() if training else mx.autograd.pause()
     try:  # MXNet prints the shapes that it cannot infer, as it does for a wrong guess at the batch axis
-        with running_dry(net, home) as recording, mode, contextlib.redirect_stdout(io.StringIO()):
+        with untraced(), running_dry(step, home) as recording, mode, contextlib.redirect_stdout(io.StringIO()):
             arrays = [
-                recording.variable(f"input {at}", one.shape_at(rows), one.dtype) for at, one in enumerate(inputs.each)
+                recording.leaf(one.shape_at(rows), one.dtype, "csr" if one.nonzeros else "default")
+                for one in inputs.each
             ]
-            outputs = flatten(net(*fill(inputs.skeleton, arrays)))[0]
-            if not outputs:
+            args = fill(inputs.skeleton, arrays)
+            result = step.outputs(args)
+            if not (outputs := flatten(result)[0]):
                 raise NeedsValues("it returns no array")
-            return recording, [recording.dry(output).entry for output in outputs]
+            recording.blocks.append("loss")
+            losses = step.losses(result, args, lambda array: recording.dry(array).value.requires_grad)
+            ends = ([recording.dry(array).value for array in each] for each in (arrays, outputs, losses))
+            weights = [weight_of(param, array.shape, array.dtype) for param, array in recording.params.items()]
+            return StepGraph(recording.nodes, next(ends), next(ends), next(ends), weights)
+    except UsageError:
+        raise
     except NeedsValues as error:
         raise NoGraphError(
-            f"Shapes alone do not tell what the net does with inputs of shape {shapes}: {error}. Check them, or use "
-            "the measured method."
+            f"Shapes alone do not tell what the {step.subject} does with inputs of shape {shapes}: {error}. Check "
+            "them, or use the measured method."
         ) from error
     except Exception as error:  # the user's code may fail in any way
         raise NoGraphError(
-            f"The net fails on inputs of shape {shapes} at batch sizes {_LOW} and {_HIGH}: {brief(error)}. "
+            f"The {step.subject} fails on inputs of shape {shapes} at batch sizes {_LOW} and {_HIGH}: {brief(error)}. "
             "Check them, and the batch axis."
         ) from error
 
 
-def _sized(net: Block, inputs: Inputs, training: bool) -> SizedGraph:
-    (low, outputs), (high, _) = (_run_dry(net, inputs, rows, training) for rows in (_LOW, _HIGH))
-    if [node["op"] for node in low.nodes] != [
-        node["op"] for node in high.nodes
-    ] or low.arrays.keys() != high.arrays.keys():
+def _sized(step: Step, inputs: Inputs, training: bool) -> SizedGraph:
+    low, high = (_run_dry(step, inputs, rows, training) for rows in (_LOW, _HIGH))
+    first, second = ([(node.op.name, len(node.outputs)) for node in each.nodes] for each in (low, high))
+    if first != second:
         raise NoGraphError(
             "The net runs other operators at each batch size. Check the batch axis, or use the measured method."
         )
-    weights = {array.entry: weight_of(param, array.shape, array.dtype) for param, array in low.params.items()}
-    for entry, weight in weights.items():
-        if weight.shape != high.arrays[entry].shape:
+    for weight, other in zip(low.weights, high.weights):
+        if weight.shape != other.shape:
             raise NoGraphError(f"The shape of {weight.name} follows the batch size. Check the batch axis.")
-    given = {(at, 0): replace(one, array=None) for at, one in enumerate(inputs.each)}
-    dtypes = {entry: np.dtype(array.dtype) for entry, array in low.arrays.items()}
-    shapes = ({entry: array.shape for entry, array in each.arrays.items()} for each in (low, high))
-    return SizedGraph(low.nodes, outputs, given, weights, dtypes, *shapes)
+    return SizedGraph(low, high)
 
 
-def _has_independent_rows(graph: SizedGraph) -> bool:
-    """Along time, an RNN's length would change, and attention would grow with the square."""
-    sequences = (reads(node)[0] for node in graph.nodes if node["op"] == "RNN")
-    return all(graph.low[entry][0] == graph.high[entry][0] for entry in sequences) and all(
-        math.prod(graph.high[entry]) * _LOW <= math.prod(shape) * _HIGH for entry, shape in graph.low.items()
-    )
-
-
-def along_the_batch(net: Block, readings: Sequence[Inputs], training: bool) -> tuple[Inputs, SizedGraph]:
+def along_the_batch(step: Step, readings: Sequence[Inputs], training: bool) -> tuple[Inputs, SizedGraph]:
     """The first reading of the inputs that the graph bears out; failing that, the first that it takes at all."""
     taken, errors = [], []
     for inputs in readings:
         try:
-            taken.append((inputs, _sized(net, inputs, training)))
+            taken.append((inputs, _sized(step, inputs, training)))
         except NoGraphError as error:
             errors.append(error)
             continue
-        if _has_independent_rows(taken[-1][1]):
+        if taken[-1][1].has_independent_rows():
             return taken[-1]
     if not taken:
         raise errors[0]

@@ -11,12 +11,13 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from ..batch.axes import Axes, Shape, candidate_axes, given_axes, rows_of
-from ..batch.batch import Batch
-from ..batch.tree import flatten
+from ..devices.backends import FEATURES
 from ..errors import UsageError
+from ..graph.nodes import Shape
+from ..internals.nesting import fill, flatten
+from ..tracing.arguments import Axes, given_axes, rows_of
+from .axes import candidate_axes
 
-FEATURES = frozenset(feature.name for feature in mx.runtime.feature_list() if feature.enabled)
 MOST_ELEMENTS = (1 << (63 if "INT64_TENSOR_SIZE" in FEATURES else 31)) - 2
 INDEX_BYTES = 8
 _DTYPES = ("float32", "float64", "float16", "uint8", "int8", "int32", "int64", "bool")
@@ -53,10 +54,16 @@ class Input:
         indices = 0 if self.nonzeros is None else self.elements(rows) + self.shape_at(rows)[0] + 1
         return self.elements(rows) * self.dtype.itemsize + indices * INDEX_BYTES
 
-    def example(self, rows: int, ctx: mx.Context) -> NDArray:
-        shape = self.shape_at(rows)
+    def example(self, order: Sequence[int], ctx: mx.Context) -> NDArray:
+        """With the sample's rows in this order. They are spread over it, as it may be sorted; more are repeated."""
+        rows, shape = len(order), self.shape_at(len(order))
         if self.nonzeros is None and self.array is not None:
-            return Batch.of([self.array]).along((self.axis,)).sample(rows).arrays[0].as_in_context(ctx)
+            if self.axis is None:
+                return mx.nd.identity(self.array).as_in_context(ctx)
+            places = [row * (self.shape[self.axis] - 1) // (rows - 1) for row in order]
+            return mx.nd.take(self.array, mx.nd.array(places, self.array.context, "int32"), self.axis).as_in_context(
+                ctx
+            )
         if self.nonzeros is None:
             return mx.nd.zeros(shape, ctx, self.dtype.type)  # valid as pixels, words and labels alike
         each = -(-self.elements(rows) // shape[0])
@@ -77,8 +84,8 @@ class Inputs:
     def axes(self) -> Axes:
         return tuple(one.axis for one in self.each)
 
-    def batch(self, rows: int, ctx: mx.Context) -> Batch:
-        return Batch([one.example(rows, ctx) for one in self.each], self.skeleton, self.axes)
+    def batch(self, order: Sequence[int], ctx: mx.Context) -> Any:
+        return fill(self.skeleton, [one.example(order, ctx) for one in self.each])
 
     def without_arrays(self) -> Inputs:
         return replace(self, each=[replace(one, array=None) for one in self.each])
@@ -98,10 +105,16 @@ class _Shaped(NDArray):
         self.shape = shape
 
 
+def is_shape(tree: Any) -> bool:
+    return isinstance(tree, (list, tuple)) and bool(tree) and all(isinstance(item, numbers.Real) for item in tree)
+
+
 def _with_shapes_as_arrays(tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {name: _with_shapes_as_arrays(item) for name, item in tree.items()}
     if not isinstance(tree, (list, tuple)):
         return tree
-    if tree and all(isinstance(item, numbers.Real) for item in tree):
+    if is_shape(tree):
         if not all(map(is_count, tree)):
             raise UsageError(
                 f"{tree} is no shape: give whole numbers from 1 up, with any batch size on the batch axis."

@@ -12,11 +12,11 @@ from tabulate import tabulate
 
 from ..errors import UsageError
 from ..internals.native import GENERATOR_BYTES
-from ..planning.demand import Demand, Kind, Predict
 from ..sizes import MIB, format_size, parse_size
 from .inputs import MOST_ELEMENTS, Inputs, check_elements, is_count
-from .program import layer_name
-from .simulation import Loop, Simulation
+from .simulation import Simulation, layer_name
+from .step import Loop
+from .usage import Predict
 from .weights import Held, Weights
 
 HEAVIEST = 5
@@ -93,10 +93,9 @@ class Estimate:
         rows = int(batch_size)
         check_elements(rows, "The batch axis")
         usage = self._model.usage(rows)
-        if self.training:
-            need = Demand(Kind.LOSS, rows).need(self._model.usage, (rows,))
-        else:
-            need = max(usage.peak, usage.held) + self._keeps_outputs * usage.outputs
+        need = max(usage.peak, usage.held)
+        if self._keeps_outputs and not self.training:  # those of the last batch
+            need += usage.outputs
         scratch = min(need, usage.workspace + usage.cached)
         if self.training and (updating := usage.resident + self._model.weights.during_update) > need:
             need, scratch = updating, scratch + self._model.weights.during_update

@@ -4,87 +4,79 @@ from __future__ import annotations
 
 import collections
 import functools
-from dataclasses import replace
-from typing import Mapping, NamedTuple
+import re
+from typing import Iterable, Mapping, Sequence
 
-from ..planning.curve import Usage
-from ..recomputing.choice import choose_cuts
-from .allocation import timeline
-from .backend import CONVOLUTIONS, Backend
-from .graph import SizedGraph, reads
-from .program import Program
-
-
-class Loop(NamedTuple):
-    training: bool
-    recompute: bool
-    keep_outputs: bool
-
-    def workspaces(self, backend: Backend) -> int:
-        """A net that autofit recomputes shares one."""
-        return 1 if self.recompute else backend.workspace_copies
+from ..graph.memory import Backend, footprint, saved_bytes
+from ..graph.nodes import Node, Value, inputs_of
+from ..planning.checkpoints import segments_of
+from .graph import SizedGraph, StepGraph
+from .step import Loop
+from .usage import Usage
 
 
-class _Simulated(NamedTuple):
-    usage: Usage
-    activations: Mapping[str, int]  # by layer
+def layer_name(name: str) -> str:
+    """What the names of a block's operator and of its parameters have in common."""
+    return re.sub(r"(_[lr]\d+)?(_[ih]2h)?_(fwd|weight|bias|gamma|beta|running_mean|running_var|rnn\d+)$", "", name)
+
+
+def _peak_with_checkpoints(nodes: Sequence[Node], heads: list[Value], kept: list[Value], backend: Backend) -> int:
+    """Each segment runs forward, and later forward and backward, beside the values and gradients that cross cuts."""
+    segments = segments_of(nodes, [*heads, *kept], backend)
+    made_in = {value: at for at, segment in enumerate(segments) for node in segment for value in node.outputs}
+    read_in = collections.defaultdict(list)
+    for at, segment in enumerate(segments):
+        for value in filter(made_in.__contains__, inputs_of(segment)):
+            read_in[value].append(at)
+
+    def total(values: Iterable[Value]) -> int:
+        return sum(backend.allocated(value.nbytes) for value in set(values))
+
+    peak = 0
+    for at, segment in enumerate(segments):
+        earlier = [value for value in (*read_in, *kept) if made_in.get(value, at) < at]
+        made = [value for value in (*read_in, *heads, *kept) if made_in.get(value) == at]
+        peak = max(peak, total(earlier) + footprint(segment, backend, outputs=made, record=False).forward)
+        starts = [value for value in made if value.requires_grad and (value in read_in or value in heads)]
+        found = footprint(segment, backend, outputs=(), heads=starts)
+        checkpoints = [value for value in read_in if read_in[value][0] <= at]
+        gradients = [value for value in read_in if value.requires_grad and made_in[value] <= at <= read_in[value][-1]]
+        peak = max(peak, total([*checkpoints, *kept]) + total(gradients) + max(found.forward, found.backward))
+    return peak
 
 
 class Simulation:
     def __init__(self, graph: SizedGraph, backend: Backend, loop: Loop) -> None:
         self._graph, self._backend, self.loop = graph, backend, loop
-        starts = [0]
-        if loop.recompute:
-            steps, costs = graph.costs()
-            choice = choose_cuts(costs)
-            starts += [steps[place] for place in choice.cuts] if choice else []
-        self._segments = [range(start, stop) for start, stop in zip(starts, [*starts[1:], len(graph.nodes)])]
-        if len(starts) > 1:  # each segment is compiled
-            nodes = [
-                {**graph.nodes[at], "call": each.start, "is_static": False} for each in self._segments for at in each
-            ]
-            self._graph = replace(graph, nodes=nodes)
-        convolutions = [node for node in graph.nodes if node["op"] in CONVOLUTIONS]
-        shapes = ([graph.low[entry] for entry in reads(node)] for node in convolutions)
-        self._kernels = backend.cached(list(zip(convolutions, shapes)), loop.training)
-        self._at = functools.lru_cache(maxsize=256)(self._run)
-
-    def usage(self, rows: int) -> Usage:
-        return self._at(rows, self.loop.keep_outputs).usage
+        self.copies = 1 if loop.recompute else backend.workspace_copies  # autofit shares one workspace
+        self.usage = functools.lru_cache(maxsize=256)(lambda rows: self._usage(graph.at(rows), loop))
 
     def as_tried(self, rows: int) -> Usage:
-        """A trial waits before backward, and until then a compiled graph holds on to its outputs."""
-        is_compiled = any(self._graph.nodes[number].get("call") is not None for number, _ in self._graph.outputs)
-        return self._at(rows, is_compiled).usage
+        """A trial runs plain Gluon, and drops the outputs."""
+        return self._usage(self._graph.at(rows), self.loop._replace(recompute=False, keep_outputs=False))
 
     def activations(self, rows: int) -> Mapping[str, int]:
-        return self._at(rows, self.loop.keep_outputs).activations
+        """By layer: what forward leaves for backward; for inference, all that it makes."""
+        nodes = self._graph.at(rows).nodes
+        made = (sum(value.nbytes for value in node.outputs) for node in nodes)
+        layers: collections.Counter[str] = collections.Counter()
+        for node, nbytes in zip(nodes, saved_bytes(nodes, self._backend) if self.loop.training else made):
+            layers[layer_name(node.block)] += nbytes
+        return layers
 
     def largest_array(self, rows: int) -> int:
         return self._graph.largest_array(rows)
 
-    def _run(self, rows: int, keep_outputs: bool) -> _Simulated:
-        program = Program(self._graph, rows, self._backend)
-        for segment in self._segments:
-            program.forward(segment, self.loop.training)
-        if self.loop.training:
-            program.loss_forward()
-        end_of_forward = len(program.phases) - 1
-        if self.loop.training:
-            program.loss_backward()
-            program.backward(self._segments[-1])
-            for segment in reversed(self._segments[:-1]):
-                program.replay(segment)
-            if keep_outputs or len(self._segments) > 1:
-                program.keep_outputs()
-        used = timeline(program.phases)
-        # MKLDNN asks for twice what its hungriest operator has needed.
-        workspace = (2 * program.reordered + program.workspace) * self.loop.workspaces(self._backend)
-        outputs = sum(map(program.nbytes, self._graph.outputs))
-        held = used[end_of_forward][-1] + (0 if self.loop.training else outputs)
-        cached = self._kernels + sum(program.cached.values())
-        peak, held, resident = (workspace + cached + each for each in (max(map(max, used)), held, used[-1][-1]))
-        layers: collections.Counter[str] = collections.Counter()
-        for tensor in program.activations(self.loop.training):
-            layers[tensor.layer] += tensor.nbytes
-        return _Simulated(Usage(peak, held, resident, cached, workspace, outputs), layers)
+    def _usage(self, step: StepGraph, loop: Loop) -> Usage:
+        backend, heads = self._backend, step.losses if loop.training else []
+        kept = step.losses + (step.outputs if loop.keep_outputs or not loop.training else [])
+        found = footprint(
+            step.nodes, backend, outputs=kept, heads=heads, record=loop.training, as_written=not loop.recompute
+        )
+        peak, held = max(found.forward, found.backward), found.held
+        if loop.recompute:
+            peak, held = _peak_with_checkpoints(step.nodes, heads, kept, backend), 0
+        peak += sum(backend.allocated(head.nbytes) for head in heads)  # their gradients
+        workspace = found.workspace * self.copies
+        peak, held, resident = (workspace + found.cached + each for each in (peak, held, found.static))
+        return Usage(peak, held, resident, found.cached, workspace, sum(value.nbytes for value in step.outputs))

@@ -12,14 +12,14 @@ import re
 import stat
 import sys
 from pathlib import Path
-from typing import Any, Mapping, NamedTuple
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import mxnet as mx
 from mxnet.gluon import Block, SymbolBlock
 from mxnet.gluon.model_zoo import vision
 
-from ..batch.axes import Shape
 from ..errors import UsageError
+from ..graph.nodes import Shape
 from ..internals.downloads import downloads_refused
 from ..sizes import MIB, format_size
 from .graph import brief
@@ -37,21 +37,23 @@ _EXTENTS = {
     "i3d": (32, 224, 224),
 }
 _BOXES = 20  # in an image
+_FUNCTION = re.compile(r"([\w.]+|.+\.py):[\w.]+")
 _EXPORT = "Give the -symbol.json file that `net.export` writes."
 
 
 class Source(NamedTuple):
     net: Block
     shape: Shape | None = None  # of the usual input, for a model from a zoo
+    takes_names: bool = True  # a symbol file's net takes its inputs in the order in which they were named
 
 
-def load(name: str, options: Mapping[str, Any], input_count: int) -> Source:
-    if re.fullmatch(r"([\w.]+|.+\.py):[\w.]+", name):
-        return Source(_call(name, options))
+def load(name: str, options: Mapping[str, Any], input_names: Sequence[str | None]) -> Source:
+    if _FUNCTION.fullmatch(name):
+        return Source(_build(name, _imported(name), options))
     if os.path.isfile(name) or os.sep in name or name.lower().endswith((".json", ".params", ".py", ".onnx")):
         if options:
             raise UsageError(f"A symbol file takes no arguments: leave out {', '.join(options)}.")
-        return Source(_read_symbol(Path(name), input_count))
+        return Source(_read_symbol(Path(name), input_names), takes_names=False)
     return _from_zoo(name.lower(), options)
 
 
@@ -68,7 +70,7 @@ def _build(name: str, function: Any, options: Mapping[str, Any]) -> Block:
     return net
 
 
-def _call(name: str, options: Mapping[str, Any]) -> Block:
+def _imported(name: str) -> Any:
     module, _, path = name.rpartition(":")
     folder = os.getcwd()  # as `python -m` has it
     if module.endswith(".py"):
@@ -90,7 +92,16 @@ def _call(name: str, options: Mapping[str, Any]) -> Block:
         raise UsageError(
             f"Cannot load {name}: {brief(error)}. Give module:function or path/file.py:function."
         ) from error
-    return _build(name, found, options)
+    return found
+
+
+def load_loss(name: str) -> Callable[..., Any]:
+    """A class in `gluon.loss`, or `module:function`. A block's class is built with its defaults."""
+    known = [each for each in mx.gluon.loss.__all__ if each != "Loss"]
+    if not _FUNCTION.fullmatch(name) and name not in known:
+        raise UsageError(f"No loss is named {name[:200]!r}: give module:function, or one of {', '.join(known)}.")
+    found = getattr(mx.gluon.loss, name) if name in known else _imported(name)
+    return _build(name, found, {}) if isinstance(found, type) else found
 
 
 def targets_of(net: Block, image: Shape) -> list[Shape]:
@@ -180,7 +191,7 @@ def _without_loss_layers(parsed: dict[str, Any]) -> dict[str, Any]:
     return {**parsed, "heads": [scores(head) for head in parsed["heads"]]}
 
 
-def _read_symbol(path: Path, input_count: int) -> Block:
+def _read_symbol(path: Path, input_names: Sequence[str | None]) -> Block:
     parsed = _read_json(path)
     if not _is_graph(parsed):
         raise UsageError(f"{path} is JSON, but not a sound MXNet graph. {_EXPORT}")
@@ -191,9 +202,13 @@ def _read_symbol(path: Path, input_count: int) -> Block:
             (name for name in arguments if re.fullmatch(r"data\d*", name)), key=lambda name: (len(name), name)
         )
         names = names or arguments[:1]
-        net = SymbolBlock(symbol, [mx.sym.var(name) for name in names])
+        if any(input_names):
+            names = [name for name in input_names if name is not None and name in arguments]
+        net = SymbolBlock(symbol, [mx.sym.var(name) for name in names or arguments[:1]])
     except Exception as error:  # MXNet's errors come in many types
         raise UsageError(f"MXNet cannot load {path} ({brief(error)}). {_EXPORT}") from error
-    if len(names) != input_count:
+    if any(input_names) and len(names) != len(input_names):
+        raise UsageError(f"Name each input of {path}, or none. Its variables begin with {', '.join(arguments[:8])}.")
+    if len(names) != len(input_names):
         raise UsageError(f"{path} takes the inputs {', '.join(names)}: give one --shape for each.")
     return net

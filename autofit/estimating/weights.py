@@ -9,7 +9,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.gluon import Constant, Parameter
 
-from ..batch.axes import Shape
+from ..graph.nodes import Shape
 from ..internals import optimizers, parameters
 from .inputs import INDEX_BYTES, check_elements
 

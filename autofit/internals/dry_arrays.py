@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any, Dict, Mapping, NoReturn, Sequence, Tuple
+from typing import Any, Mapping, NoReturn, Sequence
 
 import mxnet as mx
 import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
+from ..graph import traits
+from ..graph.nodes import Compiled, Node, Operator, Shape, Spec, Value
 from .graphs import symbol_json
-
-Shape = Tuple[int, ...]
-Entry = Tuple[int, int]  # a node, and one of its outputs
-Node = Dict[str, Any]
-"""As in a symbol's JSON, with `call` if a compiled graph runs it, and `recorded` if autograd sees it."""
 
 
 class NeedsValues(Exception):
@@ -28,8 +25,8 @@ class DryArray(NDArray):
     stype = "default"
     context: mx.Context = None
 
-    def __init__(self, recording: Recording, entry: Entry, shape: Shape, dtype: Any) -> None:
-        self.recording, self.entry, self.shape, self.dtype = recording, entry, shape, np.dtype(dtype).type
+    def __init__(self, recording: Recording, value: Value) -> None:
+        self.recording, self.value, self.shape, self.dtype = recording, value, value.shape, value.spec.dtype.type
         self.context, self.writable = recording.ctx, True
 
     def __del__(self) -> None:
@@ -48,7 +45,9 @@ class DryArray(NDArray):
     def reshape(self, *shape: Any, **options: Any) -> NDArray:
         if shape:
             options["shape"] = shape[0] if isinstance(shape[0], (list, tuple)) else shape
-        return mx.nd.reshape(self, **options)
+        view = mx.nd.reshape(self, **options)
+        view.value.node.is_view = True
+        return view
 
     def astype(self, dtype: Any, copy: bool = True) -> NDArray:
         return mx.nd.cast(self, dtype) if copy or np.dtype(dtype) != self.dtype else self
@@ -65,8 +64,7 @@ class DryArray(NDArray):
         plain = tuple(np.zeros(each.shape, int) if isinstance(each, NDArray) else each for each in keys)
         shape = np.broadcast_to(False, self.shape)[plain].shape or (1,)
         is_view = isinstance(key, int) or (isinstance(key, slice) and key.step in (None, 1))
-        node = {"op": "slice", "name": self.recording.operator_name(), "inputs": [self.entry], "is_view": is_view}
-        return self.recording.add(node, [(shape, self.dtype)])[0]
+        return self.recording.add(Node(Operator("slice"), (self.value,), is_view=is_view), [(shape, self.dtype)])[0]
 
     def __setitem__(self, key: Any, value: Any) -> None:
         pass
@@ -80,56 +78,62 @@ class Recording:
     def __init__(self, ctx: mx.Context) -> None:
         self.ctx = ctx
         self.nodes: list[Node] = []
-        self.arrays: dict[Entry, DryArray] = {}
         self.params: dict[Parameter, DryArray] = {}
         self.blocks: list[str] = []  # the names of those being called, the innermost last
         self._real: dict[int, tuple[NDArray, DryArray]] = {}
 
-    def operator_name(self) -> str:
-        return f"{self.blocks[-1]}_fwd"
+    def _spec(self, shape: Shape, dtype: Any) -> Spec:
+        return Spec(tuple(shape), np.dtype(dtype), str(self.ctx))
 
     def add(self, node: Node, outputs: Sequence[tuple[Shape, Any]]) -> list[DryArray]:
-        made = [DryArray(self, (len(self.nodes), index), *layout) for index, layout in enumerate(outputs)]
-        self.nodes.append({"recorded": mx.autograd.is_recording(), **node})
-        self.arrays.update((array.entry, array) for array in made)
-        return made
+        node.recording, node.training = mx.autograd.is_recording(), mx.autograd.is_training()
+        node.block = node.block or self.blocks[-1]
+        requires_grad = bool(traits.flowing_inputs(node))
+        node.outputs = tuple(Value(self._spec(*each), node, requires_grad) for each in outputs)
+        self.nodes.append(node)
+        return [DryArray(self, value) for value in node.outputs]
 
-    def variable(self, name: str, shape: Shape, dtype: Any, op: str = "null") -> DryArray:
-        return self.add({"op": op, "name": name, "inputs": []}, [(shape, dtype)])[0]
+    def leaf(self, shape: Shape, dtype: Any, stype: str = "default") -> DryArray:
+        return DryArray(self, Value(self._spec(shape, dtype)._replace(stype=stype)))
 
     def parameter(self, param: Parameter) -> DryArray:
         if param not in self.params:
-            self.params[param] = self.variable(param.name, tuple(param.shape), param.dtype)
+            value = Value(self._spec(param.shape, param.dtype), None, param.grad_req != "null", param.name)
+            self.params[param] = DryArray(self, value)
         return self.params[param]
 
     def dry(self, array: NDArray) -> DryArray:
         """A real array, such as a mask or an initial state, counts as made where it is first read."""
         if id(array) not in self._real and not isinstance(array, DryArray):
-            self.overwrite(array, self.variable(self.operator_name(), array.shape, array.dtype, op="_zeros"))
+            self.overwrite(array, self.add(Node(Operator("_zeros"), ()), [(array.shape, array.dtype)])[0])
         return self._real[id(array)][1] if id(array) in self._real else array
 
     def overwrite(self, array: NDArray, value: DryArray) -> None:
         self._real[id(array)] = array, value
 
     def splice(
-        self, symbol: mx.sym.Symbol, given: Mapping[str, DryArray], params: Mapping[str, Parameter], **marks: Any
+        self,
+        symbol: mx.sym.Symbol,
+        given: Mapping[str, DryArray],
+        params: Mapping[str, Parameter] | None = None,
+        compiled: Compiled | None = None,
     ) -> list[DryArray]:
-        """Adds a symbol's graph. Parameters get the shapes that it settles."""
-        parsed = symbol_json(symbol)
-        layouts = _infer(symbol, {**params, **given})
+        """Adds one operator's symbol, or with its `params` a block's. Those get the shapes that it settles."""
+        parsed, is_blocks, params = symbol_json(symbol), params is not None, params or {}
         placed: list[list[DryArray]] = []
-        for node, outputs in zip(parsed["nodes"], layouts):
-            name = node["name"] if node["op"] == "null" or marks else self.operator_name()
+        for each, outputs in zip(parsed["nodes"], _infer(symbol, {**params, **given})):
+            name = each["name"] if is_blocks else self.blocks[-1]
             if not all(is_settled(shape) for shape, _ in outputs):
                 raise NeedsValues(f"the shape of {name} is not settled")
-            if node["op"] != "null":
-                inputs = [placed[source][index].entry for source, index, *_ in node["inputs"]]
-                placed.append(self.add({**node, "name": name, "inputs": inputs, **marks}, outputs))
-            elif name in given:
-                placed.append([given[name]])
+            if each["op"] != "null":
+                inputs = tuple(placed[source][index].value for source, index, *_ in each["inputs"])
+                node = Node(Operator(each["op"], each.get("attrs")), inputs, block=name, compiled=compiled)
+                placed.append(self.add(node, outputs))
+            elif each["name"] in given:
+                placed.append([given[each["name"]]])
             else:
-                params[name].shape = outputs[0][0]
-                placed.append([self.parameter(params[name])])
+                params[each["name"]].shape = outputs[0][0]
+                placed.append([self.parameter(params[each["name"]])])
         return [placed[source][index] for source, index, *_ in parsed["heads"]]
 
 

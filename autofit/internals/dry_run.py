@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import random
 import threading
 from typing import Any, Callable, Iterator
 
 import mxnet as mx
+import numpy as np
 from mxnet.base import OpHandle
 from mxnet.gluon import Block, HybridBlock, Parameter
 from mxnet.gluon.block import _flatten, _regroup
@@ -19,31 +21,30 @@ from mxnet.gluon.parameter import DeferredInitializationError
 from mxnet.ndarray import NDArray, register
 from mxnet.symbol.register import _make_symbol_function
 
-from . import blocks
+from ..graph.nodes import Compiled
 from .dry_arrays import DryArray, NeedsValues, Recording, is_settled
-from .operators import _operator_name
+from .invoking import operator_name
 from .patching import patched
-from .segments import blocks_restored
 
 _INLINED = 2  # a compiled graph of no more operators than this runs as imperative ones do
 
 
 @functools.lru_cache(maxsize=None)
 def _symbolic(handle: int) -> Callable[..., mx.sym.Symbol]:
-    return _make_symbol_function(OpHandle(handle), _operator_name(handle), "operator")
+    return _make_symbol_function(OpHandle(handle), operator_name(handle), "operator")
 
 
 def _invoke(
     recording: Recording, original: Any, handle: int, inputs: Any, keys: Any, values: Any, out: Any, *flags: bool
 ) -> Any:
-    is_random = any(word in _operator_name(handle) for word in ("random", "sample", "shuffle", "Dropout"))
+    is_random = any(word in operator_name(handle) for word in ("random", "sample", "shuffle", "Dropout"))
     if not is_random and not any(isinstance(array, DryArray) for array in inputs):
         return original(handle, inputs, keys, values, out, *flags)
     is_numpys, *is_list = flags
     if is_numpys:
         raise NeedsValues("it uses mxnet.numpy")
     given = {f"input{at}": recording.dry(array) for at, array in enumerate(inputs)}
-    made = recording.splice(_symbolic(handle)(*map(mx.sym.var, given), **dict(zip(keys, values))), given, {})
+    made = recording.splice(_symbolic(handle)(*map(mx.sym.var, given), **dict(zip(keys, values))), given)
     if out is None:
         return made if len(made) > 1 or any(is_list) else made[0]
     for array, value in zip([out] if isinstance(out, NDArray) else out, made):
@@ -55,10 +56,10 @@ def _call_compiled(recording: Recording, original: Any, block: HybridBlock, *arg
     inputs, symbol = block._get_graph(*args)
     arrays = [recording.dry(array) for array in _flatten(args, "input")[0] if array is not None]
     given = {variable.name: array for variable, array in zip(inputs, arrays)}
-    is_static = blocks.allocates_statically([block])
+    is_static = bool(dict(block._flags).get("static_alloc"))
     is_inlined = not is_static and len(symbol.get_internals()) - len(symbol.list_inputs()) <= _INLINED
-    marks = {"call": None if is_inlined else len(recording.nodes), "is_static": is_static}
-    return _regroup(recording.splice(symbol, given, dict(block.collect_params().items()), **marks), block._out_format)
+    compiled = None if is_inlined else Compiled(len(recording.nodes), is_static)
+    return _regroup(recording.splice(symbol, given, dict(block.collect_params().items()), compiled), block._out_format)
 
 
 def _call(recording: Recording, original: Any, block: Block, *args: Any) -> Any:
@@ -90,6 +91,27 @@ _REPLACEMENTS = (
 
 
 @contextlib.contextmanager
+def blocks_restored(net: Block) -> Iterator[None]:
+    """Restores the blocks' attributes, their parameters' shapes, and the host's random streams."""
+    saved: dict[Block, dict[str, Any]] = {}
+    net.apply(lambda block: saved.setdefault(block, dict(vars(block))))
+    containers = [(v, v.copy()) for before in saved.values() for v in before.values() if type(v) in (list, dict, set)]
+    params = [(param, param._var, param._shape) for param in net.collect_params().values()]
+    streams = random.getstate(), np.random.get_state()
+    try:
+        with mx.name.NameManager():  # a fresh one: the names of later blocks and symbols count on from the user's
+            yield
+    finally:
+        for container, contents in (*((vars(block), before) for block, before in saved.items()), *containers):
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+        for param, variable, shape in params:
+            param._var, param._shape = variable, shape
+        random.setstate(streams[0])
+        np.random.set_state(streams[1])
+
+
+@contextlib.contextmanager
 def running_dry(net: Block, ctx: mx.Context) -> Iterator[Recording]:
     """Inside, this thread's operators on the recording's arrays are noted, not run. The net is left as it was."""
     recording, thread = Recording(ctx), threading.get_ident()
@@ -104,13 +126,7 @@ def running_dry(net: Block, ctx: mx.Context) -> Iterator[Recording]:
 
         return function
 
-    shapes = {param: param._shape for param in net.collect_params().values()}
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(blocks_restored(net))
+    with blocks_restored(net), contextlib.ExitStack() as stack:
         for owner, name, replacement in _REPLACEMENTS:
             stack.enter_context(patched(owner, name, functools.partial(wrap, replacement)))
-        try:
-            yield recording
-        finally:
-            for param, shape in shapes.items():
-                param._shape = shape
+        yield recording

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import AbstractSet, Iterable, NamedTuple, Sequence
+from typing import AbstractSet, Hashable, Iterable, Mapping, NamedTuple, Sequence
 
 from ...sizes import MIB
 from .. import traits
@@ -24,7 +24,11 @@ class Footprint(NamedTuple):
     backward: int  # the peak during backward, with what is still held; 0 without heads
     static: int  # the part of those three that static_alloc keeps for good
     workspace: int  # one copy of MXNet's temporary space
-    cached: int  # what MKLDNN and cuDNN keep for each distinct shape
+    caches: Mapping[Hashable, int]  # what MKLDNN and cuDNN keep for each distinct shape, whichever pass has met it
+
+    @property
+    def cached(self) -> int:
+        return sum(self.caches.values())
 
 
 def _fixed(nodes: Sequence[Node], backend: Backend) -> int:
@@ -74,11 +78,12 @@ def footprint(
         during_forward = max(during_forward, _peak_when_ahead(program.phases[:end], backend))
     # MKLDNN asks for twice what its hungriest operator has needed.
     workspace = 2 * program.reordered + backend.allocated(program.workspace)
-    cached = sum(program.cached.values()) + _fixed(nodes, backend)
+    fixed = _fixed(nodes, backend)
+    caches = {**program.cached, fixed: fixed}
     # If the caller waits before backward, a compiled graph holds on to its outputs meanwhile.
     lingering = set(forward.tensors(forward.compiled_outputs if record else ())) - set(held)
     waiting = peaks[end - 1] + sum(backend.allocated(tensor.nbytes) for tensor in lingering)
-    return Footprint(max(during_forward, waiting), waiting, during_backward, static, workspace, cached)
+    return Footprint(max(during_forward, waiting), waiting, during_backward, static, workspace, caches)
 
 
 def saved_bytes(nodes: Sequence[Node], backend: Backend) -> list[int]:

@@ -111,7 +111,7 @@ class ForwardPass:
     def _run(self, node: Node, handed_on: AbstractSet[Value], saves: bool) -> None:
         phase = self._program.phases[-1]
         cost = forward_cost(node, [self.arrays[value] for value in node.inputs], self._program.backend, saves)
-        writes = []
+        writes: list[Tensor] = []
         for value in node.outputs:
             array = self.arrays[value] = Array(value.nbytes, PLAIN if writes else cost.layout)
             self._tensors[value] = Tensor(*array, phase.compiled and value not in handed_on)

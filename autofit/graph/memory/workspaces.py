@@ -13,15 +13,12 @@ from .backend import Backend
 
 _INDEX = 4  # bytes
 _ASKS_IN_BOTH = (
-    r"BatchNorm|Concat|Convolution|Deconvolution|Embedding|FullyConnected|(Group|Layer|Instance)Norm|UpSampling|dot|batch_dot|norm|take|"
-    r"topk|softmax_cross_entropy|elemwise_mul|_(mul|div)_scalar"
+    r"(Batch|Group|Layer|Instance)Norm|Concat|Convolution|Deconvolution|Embedding|FullyConnected|UpSampling|add_n|take|"
+    r"(batch_)?dot|norm|topk|softmax_cross_entropy|elemwise_mul|_(mul|div)_scalar|_contrib_SyncBatchNorm"
 )
 _ASKS = (
-    re.compile(_ASKS_IN_BOTH + r"|Dropout|_\w+_scalar|add_n|elemwise_(add|sub)|(arg)?sort|max|mean|min|sum|slice"),
-    re.compile(
-        _ASKS_IN_BOTH
-        + r"|Activation|LeakyReLU|Pooling|broadcast_\w+|abs|relu|sigmoid|square|repeat|tile|add_n|_contrib_SyncBatchNorm"
-    ),
+    re.compile(_ASKS_IN_BOTH + r"|Dropout|_\w+_scalar|elemwise_(add|sub)|(arg)?sort|max|mean|min|sum|slice"),
+    re.compile(_ASKS_IN_BOTH + r"|Activation|LeakyReLU|Pooling|broadcast_\w+|abs|relu|sigmoid|square|repeat|tile"),
 )
 
 

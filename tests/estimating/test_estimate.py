@@ -156,6 +156,49 @@ def test_a_net_that_reads_values_is_only_measured():
     assert autofit.estimate(net, (2, 6000, 7)).peak_bytes(200) == pytest.approx(twin.peak_bytes(200), rel=0.4)
 
 
+class Masked(gluon.HybridBlock):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.scale = nn.Dense(50, flatten=False), self.params.get("scale", shape=(1,))
+
+    def hybrid_forward(self, F, words, types=None, lengths=None, scale=None):
+        out = F.broadcast_mul(self.dense(words if types is None else words + types), scale)
+        return out if lengths is None else F.SequenceMask(out, lengths, True, axis=1)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("mode", MODES)
+def test_named_inputs(method, mode):
+    found = autofit.estimate(in_mode(Masked(), mode), named={"lengths": (1,), "words": (1, 6, 7)}, method=method)
+    assert found.batch_axes == (0, 0) and found.breakdown(10).inputs == 4 * 10 * (42 + 1)
+
+
+def test_named_inputs_of_a_net_with_its_own_call():
+    found = autofit.estimate(rnn.LSTM(8, 2), (9, 3, 5), named={"states": [(2, 3, 8), (2, 3, 8)]}, method="shapes")
+    assert found.batch_axes == (1, 1, 1)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_loss_and_its_labels_are_counted(method):
+    def pairs(out, labels):
+        return nd.square(out.expand_dims(1) - labels.expand_dims(2)).mean(axis=0, exclude=True)
+
+    parts = autofit.estimate(nn.Dense(100), (1, 5), loss=pairs, labels=(1, 100), method=method).breakdown(1000)
+    assert parts.inputs == 4 * 1000 * 105 and parts.layers[0][0] == "loss"
+    assert 3 <= parts.activations / (4 * 1000 * 100 * 100) < 3.5  # the differences, and two gradients
+
+
+def test_a_loss_that_is_a_block_is_left_as_it_was():
+    judge = Forward(lambda dense, out, labels: dense(out - labels).sum(axis=1))
+    found = autofit.estimate(nn.Dense(10), (1, 5), loss=judge, labels=[(1, 10)])
+    assert found.breakdown(1).parameters == 4 * (6 * 10 + 11 * 50) and judge.dense.weight.shape == (50, 0)
+
+
+def test_a_loss_that_reads_values_is_measured():
+    found = autofit.estimate(nn.Dense(1000), (1, 5), loss=lambda out: nd.square(out) / (1 + out.max().asscalar()))
+    assert found.method == "measured" and found.breakdown(10_000).activations >= 3 * 4 * 10_000 * 1000
+
+
 class Factors(gluon.HybridBlock):
     def __init__(self, features):
         super().__init__()
@@ -219,6 +262,11 @@ def test_the_reports_agree():
         ([IMAGE], {"batch_axis": 4}, "no axis"),
         ([IMAGE], {"ctx": [mx.cpu()]}, "one device"),
         ([IMAGE], {"training": False, "recompute": True}, "one or the other"),
+        ([IMAGE], {"named": {"mask": IMAGE}}, "no further input named 'mask'"),
+        ([IMAGE], {"named": [IMAGE]}, "must be a dict"),
+        ([IMAGE], {"labels": (2,)}, "loss must be a function"),
+        ([IMAGE], {"loss": lambda out: out.detach()}, "Nothing that the loss returns"),
+        ([IMAGE], {"loss": gluon.loss.L2Loss()}, "net or the loss fails"),
     ],
 )
 def test_bad_arguments(inputs, options, message):

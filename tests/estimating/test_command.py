@@ -25,6 +25,17 @@ def words(vocab=100, width=8):
     net.add(nn.Embedding(vocab, width), nn.Dense(vocab, flatten=False))
     return net
 
+class Pair(nn.Block):
+    def __init__(self):
+        super().__init__()
+        self.dense = nn.Dense(10)
+
+    def forward(self, left, extra=None, right=None):
+        return self.dense(left), right
+
+def distance(outputs, labels):
+    return (outputs[0] - labels).abs() + outputs[1].sum()
+
 def nothing():
     pass
 """
@@ -112,6 +123,19 @@ def test_a_sweep(reports, model):
     assert [each["batches"][0]["parameters"] for each in found] == [4 * 9 * 100, 4 * 9 * 50_000_000]
 
 
+@pytest.mark.parametrize(
+    ("args", "row"),
+    [
+        ("my_models:Pair --shape right=1,3 --shape left=1,5 --loss my_models:distance --label 1,10", 18),
+        (f"net-symbol.json {SHAPE} --loss L2Loss --label 1,4", 196),
+        ("pair.json --shape right=1,3 --shape left=1,5", 8),
+    ],
+)
+def test_named_inputs_and_labels(reports, args, row):
+    mx.sym.FullyConnected(mx.sym.concat(mx.sym.var("left"), mx.sym.var("right")), num_hidden=2).save("pair.json")
+    assert reports(f"{args} --batch-size 10")[0]["batches"][0]["inputs"] == 4 * 10 * row
+
+
 def test_a_sweep_ends_in_a_comparison(capfd, tmp_path):
     args = "estimate my_models:words vocab=100,200 --shape 1,35 --memory-limit 1GiB --plot a.svg"
     assert main(args.split()) == 0
@@ -163,6 +187,11 @@ def test_weights_are_never_downloaded(complaint, monkeypatch):
         (f"my_models:wards {SHAPE}", "wards"),
         (f"my_models:nothing {SHAPE}", "Gluon block"),
         ("my_models:words", "--shape"),
+        ("my_models:Pair --shape lift=1,5", "left, extra, right"),
+        ("my_models:Pair --shape right=1,5", "also needs the input 'left'"),
+        ("net-symbol.json --shape image=1,3,8,8", "begin with data"),
+        (f"net-symbol.json {SHAPE} --label 1,4", "--loss"),
+        (f"net-symbol.json {SHAPE} --loss L3Loss", "L2Loss"),
         (f"my_models:words vocab {SHAPE}", "NAME=VALUE"),
         (f"my_models:words vocab={10**19} --shape 1,35", "allows"),
         (f"my_models:words vocab={'1,' * 65}", "limit is 64"),
