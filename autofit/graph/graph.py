@@ -21,7 +21,7 @@ class Entry(NamedTuple):
 
 
 Rewrite = Callable[[Node, Sequence[Value]], "Sequence[Node] | None"]
-"""Given a node and its new inputs, the nodes to put in its place, the last with its outputs; None keeps it."""
+"""Given a node and its new inputs, the nodes to put in its place, whose last outputs are its own; None keeps it."""
 
 
 @dataclass(eq=False)
@@ -69,7 +69,7 @@ class Graph:
             inputs = [new.get(value, value) for value in node.inputs]
             made = rewrite(node, inputs) or [node.on(inputs)]
             nodes.update(dict.fromkeys(made))
-            new.update(zip(node.outputs, made[-1].outputs))
+            new.update(zip(node.outputs[::-1], (value for each in made[::-1] for value in each.outputs[::-1])))
         targets, heads, extras, streamed = (
             [new.get(value, value) for value in group]
             for group in (self.targets, self.heads, self.extras, self.streamed)

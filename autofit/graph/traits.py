@@ -9,6 +9,7 @@ from .nodes import Node, Operator
 
 ALIAS = "_alias"  # an array, as the block that it was given to sees it
 BODY = "__body__"  # the attribute that holds a loop or a branch, as JSON
+IN_PLACE = "__in_place__"  # the attribute of an operator that must run in place, as it would in a compiled graph
 BATCHNORMS = ("BatchNorm", "BatchNorm_v1", "_contrib_SyncBatchNorm", "_contrib_BatchNormWithReLU")
 # These make up a gradient of their own, whatever arrives at their output.
 LOSS_LAYERS = re.compile(r"SoftmaxOutput|SVMOutput|\w+RegressionOutput|MakeLoss|make_loss|IdentityAttachKLSparseReg")

@@ -18,7 +18,7 @@ from mxnet.ndarray._internal import _imperative_invoke
 from mxnet.symbol._internal import _symbol_creator
 
 from ..graph.nodes import Operator, Shape, Spec
-from ..graph.traits import ALIAS, BODY
+from ..graph.traits import ALIAS, BODY, IN_PLACE
 from .arrays import reshaped, unallocated
 from .graphs import symbol_json, twin
 
@@ -103,6 +103,13 @@ def _compiled_alone(text: str) -> mx.nd.CachedOp:
     return mx.nd.CachedOp(mx.sym.load_json(json.dumps({**graph, **version})))
 
 
+@functools.lru_cache(maxsize=64)
+def _compiled_in_place(name: str, attrs: tuple[tuple[str, str], ...], input_count: int) -> mx.nd.CachedOp:
+    """Between two others, so that a compiled graph gives its input and output one buffer."""
+    symbol = symbol_of(Operator(name, {key: text for key, text in attrs if key != IN_PLACE}), input_count)
+    return mx.nd.CachedOp(symbol(**{"0": mx.sym.var("x") * 1}) * 1, [("inline_limit", 0)])
+
+
 def apply(op: Operator, is_view: bool, inputs: Sequence[NDArray], output: Spec) -> list[NDArray]:
     """A traced node, as the script's own call would have run it."""
     if is_view:
@@ -115,6 +122,8 @@ def apply(op: Operator, is_view: bool, inputs: Sequence[NDArray], output: Spec) 
         return [reshaped(inputs[0], output.shape)]
     if op.name == "_copyto":
         return invoke(op, inputs, unallocated(output))
+    if IN_PLACE in op.attrs:
+        return [_compiled_in_place(op.name, tuple(op.attrs.items()), len(inputs))(*inputs)]
     if BODY in op.attrs:
         made = _compiled_alone(op.attrs[BODY])(*inputs)
         return made if isinstance(made, list) else [made]

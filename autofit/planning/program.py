@@ -6,7 +6,7 @@ import enum
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, AbstractSet, Any, Iterator, NamedTuple, Protocol, Sequence
+from typing import TYPE_CHECKING, AbstractSet, Any, Hashable, Iterator, Mapping, NamedTuple, Protocol, Sequence
 
 from ..graph import traits
 from ..graph.graph import Graph
@@ -78,9 +78,13 @@ class Demand(NamedTuple):
     peak: int = 0
     held: int = 0  # until the stage's backward pass
     workspace: int = 0
-    cached: int = 0
+    caches: Mapping[Hashable, int] = {}
     cost: float = 0.0  # time, in multiplications
     moved: int = 0  # bytes, to and from the host or the disk
+
+    @property
+    def cached(self) -> int:
+        return sum(self.caches.values())
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import re
 from dataclasses import replace
-from typing import AbstractSet, Sequence
+from typing import AbstractSet, Hashable, Sequence
 
 from ..graph import traits
 from ..graph.graph import Graph
@@ -163,7 +163,7 @@ def _add_up(
     cost = 0.0
     stored: set[Value] = set()
     held: dict[Stage, int] = {}
-    cached: dict[Stage, int] = {}
+    caches: dict[Hashable, int] = {}
     gradients: dict[Value, int] = {}
     for step in steps:
         found, passing = step.stage.demand(step, graph, setting), 0
@@ -195,6 +195,6 @@ def _add_up(
             nbytes, is_away = gradients.pop(value, 0), is_spilled(value, setting, parted)
             live, away = live - nbytes * (not is_away), away - nbytes * is_away
         workspace, moved, cost = max(workspace, found.workspace), moved + found.moved, cost + found.cost
-        cached[step.stage] = max(found.cached, cached.get(step.stage, 0))
-    total = Demand(peak, live, workspace, sum(cached.values()), cost + costs.of_moving(moved, backend), moved)
+        caches.update({key: max(nbytes, caches.get(key, 0)) for key, nbytes in found.caches.items()})
+    total = Demand(peak, live, workspace, caches, cost + costs.of_moving(moved, backend), moved)
     return total, spilled

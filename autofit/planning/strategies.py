@@ -44,7 +44,7 @@ class Whole(Stage):
         stored = sum(backend.allocated(each.nbytes) for each in set(step.makes))
         held = found.held - stored + extra if action is Action.RECORD else 0
         moved = sum(each.nbytes for each in (*step.reads, *step.makes) if each in setting.offloaded)
-        return Demand(peak + extra, held, found.workspace, found.cached, costs.of_step(step, backend), moved)
+        return Demand(peak + extra, held, found.workspace, found.caches, costs.of_step(step, backend), moved)
 
     def run(self, step: Step, machine: Machine) -> Iterator[None]:
         recording = machine.held(self) if step.action is Action.BACKWARD else machine.forward(step)
@@ -187,7 +187,7 @@ class MicroBatches(Stage):
             stored + copies + max(found.peak, found.held + joining),
             0,
             max(each.program.demand.workspace for each in parts),
-            sum(each.program.demand.cached for each in parts),
+            {key: nbytes for each in parts for key, nbytes in each.program.demand.caches.items()},
             sum(self.parts[step, size].program.demand.cost for size in self._sizes),
             sum(each.nbytes for each in moved if each in setting.offloaded),
         )

@@ -19,6 +19,32 @@ COEFFICIENTS = (
 )
 
 
+def _is_prelu_in_place(node: Node, graph: Graph) -> bool:
+    """In a compiled graph PReLU's backward pass overwrites its output's gradient before it has found gamma's.
+
+    That scales gamma's gradient by gamma. It is MXNet's fault, but the model must not depend on the device's size.
+    """
+    if node.op.name != "LeakyReLU" or node.op.get("act_type") != "prelu" or node.compiled is None:
+        return False
+    source, readers = node.inputs[0].node, graph.readers.get(node.outputs[0], ())
+    is_output = any(reader.compiled != node.compiled for reader, _ in readers)
+    return source is not None and source.compiled == node.compiled and bool(readers) and not is_output
+
+
+def _cast(node: Node, value: Value, like: Value) -> Node:
+    op = Operator("_copy") if value.spec == like.spec else Operator("amp_cast", {"dtype": like.spec.dtype.name})
+    made = _like(node, op, [value], [like.spec], 1)
+    made.outputs[0].origin = like.origin
+    return made
+
+
+def _constant(node: Node, numbers: Sequence[int]) -> list[Node]:
+    spec = node.outputs[0].spec
+    attrs = {"shape": (1,), "ctx": spec.device, "dtype": spec.dtype.name}
+    items = [_like(node, Operator("_full", {**attrs, "value": n}), [], [spec._replace(shape=(1,))], 0) for n in numbers]
+    return [*items, node.on([item.outputs[0] for item in items], op=Operator("Concat", {"dim": 0}))]
+
+
 def simplified(graph: Graph) -> Graph:
     """Nothing is read for its shape alone, and all uses of a weight under AMP share one cast."""
     casts: dict[Hashable, Node] = {}
@@ -29,6 +55,12 @@ def simplified(graph: Graph) -> Graph:
         made = node.on(inputs)
         if node.op.name == "amp_cast" and inputs[0].name:
             return [casts.setdefault((inputs[0], node.outputs[0].spec, node.recording), made)]
+        if node.op.name == "amp_multicast":  # a cast for each input, so that each may be cut in its own way
+            return [_cast(node, value, output) for value, output in zip(inputs, node.outputs)]
+        if node.op.name == "shape_array":
+            return _constant(node, inputs[0].shape)
+        if _is_prelu_in_place(node, graph):
+            return [node.on(inputs, op=node.op.with_attrs(**{traits.IN_PLACE: True}))]
         if node.op.name in ("BatchNorm_v1", "_contrib_SyncBatchNorm"):  # on one device, the same
             attrs = {name: text for name, text in node.op.attrs.items() if name not in ("key", "ndev")}
             return [node.on(inputs, op=Operator("BatchNorm", attrs))]

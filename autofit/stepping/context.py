@@ -18,7 +18,6 @@ from ..graph.graph import Graph
 from ..graph.nodes import Value
 from ..internals import native
 from ..options import Options
-from ..planning import notes
 from ..planning.plan import Plan
 from ..planning.store import Store
 from ..profile import PeakGauge
@@ -34,8 +33,7 @@ class Memory:
 
     def __init__(self, store: Store) -> None:
         self.store, self.proven = store, 0
-        fatal = store.load().fatal
-        self.fatal = notes.with_ceilings(store.path.stem, {} if fatal is None else {False: fatal}).get(False)
+        self.fatal = store.bound()
 
 
 class Context:
@@ -154,7 +152,7 @@ class Context:
             cause = self.cause if has_changed or self.cause == explanations.FAILED else None
             fitting.cause = cause or fitting.cause
             self.reporter.plan(plan, True, device, cause)
-        elif not quietly and (fitting is not None or len(plan.sizes) > 1):
+        elif not quietly:
             self.reporter.plan(plan, False, device, None)
 
     def start_gauges(self, device: str) -> None:

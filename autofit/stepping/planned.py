@@ -21,7 +21,7 @@ from ..execution.machine import Machine, Run
 from ..execution.offloading import InNumpy, Spill
 from ..graph import traits
 from ..graph.graph import Graph
-from ..graph.nodes import Node, Operator
+from ..graph.nodes import Compiled, Node, Operator
 from ..internals import graphs, native
 from ..internals.arrays import computing_device, set_to_zero, zeros
 from ..planning.plan import Plan
@@ -33,6 +33,7 @@ from ..splitting.assignment import Assignment, assign_rows
 from ..splitting.rewrites import simplified
 from ..tracing.snapshots import signature
 from ..tracing.tape import Call, Tensor, next_serial
+from ..tracing.templates import OUTPUT
 from . import explanations
 from .budget import Budget
 from .context import Context, Memory
@@ -173,6 +174,9 @@ class Planned:
     ) -> Choice | None:
         context, snapshot = self._context, work.snapshot
         self.searches += 1
+        for node in traced.nodes:
+            call = snapshot.calls[node.origin]
+            node.compiled = None if call.op is OUTPUT else Compiled(call.serial[0], False)
         if any(traits.is_synchronised(node.op, node.training) for node in traced.nodes):
             raise SplitError(
                 "SyncBatchNorm waits for all devices at each pass, so a batch that does not fit cannot be split or "
