@@ -17,6 +17,7 @@ from .errors import (
 )
 
 if TYPE_CHECKING:
+    from .enabling import enable
     from .estimating import estimate
     from .standalone import recompute, verify
     from .trainer import Trainer, attach
@@ -33,6 +34,7 @@ __all__ = [
     "Trainer",
     "UsageError",
     "attach",
+    "enable",
     "estimate",
     "recompute",
     "verify",
@@ -42,6 +44,7 @@ __all__ = [
 _HOMES = {
     "Trainer": "trainer",
     "attach": "trainer",
+    "enable": "enabling",
     "estimate": "estimating",
     "recompute": "standalone",
     "verify": "standalone",

@@ -13,7 +13,7 @@ from . import session
 from .devices import recovery
 from .errors import OutOfMemoryError, UsageError
 from .internals import casts, mirror, nesting, optimizers
-from .options import checked_axis, explicit
+from .options import checked, checked_axis
 from .planning.plan import Plan
 from .profile import Profile
 from .tracing.tracer import is_inside_a_block, untraced
@@ -31,13 +31,17 @@ def require_net(net: Any, usage: str) -> None:
         raise UsageError(f"autofit needs a gluon.Block, not a {type(net).__name__}. Write {usage}.")
 
 
+def _with_mirror(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    is_asked_for = mirror.take_over() and options.get("recompute", "auto") == "auto"
+    return {**options, "recompute": True} if is_asked_for else options
+
+
 class Membership:
     def __init__(self, net: Block, trainer: Trainer | None, **options: Any) -> None:
-        self.options: Mapping[str, Any] = explicit(**options)
+        options = checked(**options)
         self.trainer = trainer
         self._session = session.current()
-        if mirror.take_over():
-            self.options = {"recompute": True, **self.options}
+        self.options: Mapping[str, Any] = _with_mirror(options)
         self.profile = Profile()
         self.fitting = self._session.join(net, self)
         self._calls_at_last_step = self.fitting.training_calls
@@ -46,6 +50,10 @@ class Membership:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the net, and a pickle, are free of autofit."""
         return bool, ()
+
+    def set_options(self, options: Mapping[str, Any]) -> None:
+        self.options = _with_mirror(options)
+        self._session.set_members(self.fitting, self.fitting.members)
 
     @property
     def plan(self) -> Plan | None:
@@ -83,14 +91,16 @@ class Membership:
             if fitting.training_calls == self._calls_at_last_step:
                 engine.context.reporter.warn(
                     ("unfitted step", id(fitting)),
-                    "This step follows no call of the net itself, so micro_batch and batch_axis did not apply, and only "
-                    "the blocks that were called were fitted. Call net(x), not net.forward(x).",
+                    "This step follows no call of the net itself, so micro_batch and batch_axis did not apply, and "
+                    "only the blocks that were called were fitted. Call net(x), not net.forward(x).",
                 )
             self._calls_at_last_step = fitting.training_calls
             if not self._has_updated:
                 self._create_states(batch_size)
             if fitting.plan is not None:
-                self.profile._record(fitting.plan, fitting.gauge.read() if fitting.gauge else None, fitting.cause)
+                measured = fitting.gauge.read() if fitting.gauge else None
+                self.profile._record(fitting.plan, measured, fitting.cause)
+                self._session.measured_peak = max(self._session.measured_peak, measured or 0)
                 fitting.cause = None
 
     def after_update(self) -> None:

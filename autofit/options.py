@@ -53,11 +53,11 @@ _READERS = {
     "remember": lambda value: _one_of("remember", value, (True, False)),
     "measure_peaks": lambda value: _one_of("measure_peaks", value, (True, False)),
 }
+NAMES = tuple(_READERS)
 
 
-def explicit(**given: Any) -> dict[str, Any]:
-    """The options that differ from their defaults, checked."""
+def checked(**given: Any) -> dict[str, Any]:
+    """The options that were given. One that is given as its default still overrules an earlier value."""
     if unknown := given.keys() - _READERS.keys():
         raise UsageError(f"autofit has no option {min(unknown)!r}. Its options are {', '.join(_READERS)}.")
-    read = {name: _READERS[name](value) for name, value in given.items()}
-    return {name: value for name, value in read.items() if value != getattr(Options, name)}
+    return {name: _READERS[name](value) for name, value in given.items()}

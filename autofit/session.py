@@ -7,18 +7,21 @@ import contextlib
 import gc
 import os
 import threading
-from typing import Any, Mapping, Sequence
+from typing import Any, Hashable, Iterator, Mapping, Sequence
 
 from mxnet.gluon import Block
 
 from .devices import recovery
 from .errors import AutofitError
 from .internals import hooks, mirror, native, threads
+from .internals.patching import patched
 from .options import Options
+from .planning.plan import Plan
 from .stepping.context import Context
 from .stepping.coverage import Coverage
 from .stepping.engine import Engine
 from .stepping.fitting import Fitting, Member
+from .stepping.reporting import Reporter
 from .tracing.tape import Tape
 from .tracing.tracer import Tracer, untraced
 
@@ -31,6 +34,9 @@ class Session:
         self.context = Context(Tape(), self.coverage)
         self.engine = Engine(self.context, self.coverage.covers)
         self.tracer = Tracer(self.context.tape, self.engine)
+        self.finder: Any = None  # of plain trainers' nets, while `autofit.enable` is on
+        self.guests = 0  # calls of `apart` that need the patches
+        self.measured_peak = 0  # of all steps that were measured
         self._patches = contextlib.ExitStack()
         for patch in (
             self.tracer.hooked(),
@@ -48,15 +54,17 @@ class Session:
             gc.collect()  # a net that the script has dropped must not go on taking a share of the budget
         with self.engine.lock:
             fitting = self.coverage.nets.setdefault(id(net), Fitting(net))
-            self._set_members(fitting, [*fitting.members, member])
+            self.set_members(fitting, [*fitting.members, member])
+            if member.trainer is None:  # a plain trainer may train it, and calls of a net are not shown to `find`
+                self.coverage.find(net)
             return fitting
 
     def leave(self, fitting: Fitting, member: Member) -> None:
         with self.engine.lock:
-            self._set_members(fitting, [each for each in fitting.members if each is not member])
+            self.set_members(fitting, [each for each in fitting.members if each is not member])
         self.close_if_idle()
 
-    def _set_members(self, fitting: Fitting, members: Sequence[Member]) -> None:
+    def set_members(self, fitting: Fitting, members: Sequence[Member]) -> None:
         fitting.set_members(members, {})
         if not members:
             self.coverage.nets.pop(id(fitting.net), None)
@@ -72,7 +80,7 @@ class Session:
 
     def close_if_idle(self) -> None:
         global _session
-        if self.coverage.nets or self.coverage.is_total or _session is not self:
+        if self.coverage.nets or self.coverage.is_total or self.guests or _session is not self:
             return
         mirror.restore()
         with contextlib.suppress(AutofitError):
@@ -104,6 +112,50 @@ def current() -> Session:
 
 def running() -> Session | None:
     return _session
+
+
+class _Silent(Reporter):
+    def plan(self, plan: Plan, is_training: bool, device: str, cause: str | None) -> None:
+        pass
+
+    def warn(self, key: Hashable, message: str) -> None:
+        pass
+
+
+class _ByThread:
+    """Stands for `usual` on the other threads that exist now, and for `own` on this one and on any that it starts."""
+
+    def __init__(self, own: Any, usual: Any) -> None:
+        self._own, self._usual, self._others = own, usual, set(threading.enumerate()) - {threading.current_thread()}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._usual if threading.current_thread() in self._others else self._own, name)
+
+
+@contextlib.contextmanager
+def apart(net: Block) -> Iterator[tuple[Tracer, Context, Fitting]]:
+    """Fits the net for this thread alone, in silence and on a tape of its own. Trainers notice nothing of it."""
+    coverage, fitting = Coverage(), Fitting(net)
+    coverage.nets[id(net)] = fitting
+    coverage.note_nets()
+    context = Context(Tape(), coverage)
+    context.reporter = _Silent()
+    engine, record = Engine(context, coverage.covers), recovery.record
+    with _lock:
+        session = current()
+        session.guests += 1
+    was_spoiled = record.is_spoiled
+    try:
+        with patched(session.tracer, "tape", lambda usual: _ByThread(context.tape, usual)), patched(
+            session.tracer, "engine", lambda usual: _ByThread(engine, usual)
+        ):
+            yield session.tracer, context, fitting
+    finally:
+        context.journal.close()
+        record.callers.discard(threading.get_ident())
+        record.is_spoiled = was_spoiled
+        session.guests -= 1
+        session.close_if_idle()
 
 
 def _after_fork() -> None:

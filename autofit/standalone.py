@@ -17,19 +17,19 @@ def recompute(net: Block, memory_limit: int | float | str | None = None) -> Bloc
     extra forward pass. Returns the net, whose parameters, saved files and `export` are unchanged.
     """
     require_net(net, "autofit.recompute(net)")
-    recomputes = True if memory_limit is None else "auto"
+    options = {"recompute": True} if memory_limit is None else {"memory_limit": memory_limit}
     earlier = vars(net).get("_autofit_recompute")
-    vars(net)["_autofit_recompute"] = Membership(net, None, memory_limit=memory_limit, recompute=recomputes)
+    vars(net)["_autofit_recompute"] = Membership(net, None, **options)
     if earlier:
         earlier.close()
     return net
 
 
 def verify(net: Block, *inputs: Any, loss: Callable[..., Any] | None = None, batch_axis: Any = None) -> Report:
-    """Runs a few rows three ways: added by MXNet, summed by hand, and unsplit. The net is left as it was.
+    """Checks how MXNet adds to each gradient, and runs the rows whole and in parts. The net is left as it was.
 
-    `loss` takes the net's result, and as many of the last inputs as it needs for labels. With it all the given rows
-    run at once, so give few. Without it four rows run, and the outputs get a random gradient.
+    `loss` takes the net's result, and as many of the last inputs as it needs for labels. Without it the outputs get a
+    made-up gradient. All the given rows run at once if the device can hold them, so give few.
     The report has a row for each trained parameter, prints as a table, and is true if nothing is wrong.
     """
     require_net(net, "autofit.verify(net, x)")

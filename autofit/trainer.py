@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar, cast
 
 from mxnet import gluon
 
 from .errors import UsageError
 from .internals import optimizers
 from .membership import Membership, require_net
-from .options import explicit
+from .options import NAMES, checked
 from .planning.plan import Plan
 from .profile import Profile
+
+F = TypeVar("F", bound=Callable[..., None])
 
 
 class _Fitted(gluon.Trainer):
@@ -81,8 +83,21 @@ class _Fitted(gluon.Trainer):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """Parameters refer to their trainer, so a pickle or a copy of the net holds it: as a plain one."""
         plain = next(kind for kind in type(self).__mro__ if not issubclass(kind, _Fitted))
-        own = ("_membership", "_profile", "_last_plan", "_is_closed")
+        own = ("_membership", "_profile", "_last_plan", "_is_closed", "autofit_shares")
         return object.__new__, (plain,), {name: value for name, value in vars(self).items() if name not in own}
+
+
+def _joining(create: F) -> F:
+    """Takes the options before Python fills in their defaults: only those that are given overrule another Trainer's."""
+
+    @functools.wraps(create)
+    def __init__(self: _Fitted, net: gluon.Block, *args: Any, **keywords: Any) -> None:
+        require_net(net, 'autofit.Trainer(net, "sgd", ...), with params=... to train a subset')
+        options = checked(**{name: keywords[name] for name in NAMES if name in keywords})
+        create(self, net, *args, **keywords)
+        self._join(net, options)
+
+    return cast(F, __init__)
 
 
 class Trainer(_Fitted):
@@ -106,6 +121,7 @@ class Trainer(_Fitted):
         measure_peaks: Whether `profile` gets each step's measured peak. This slows training.
     """
 
+    @_joining
     def __init__(
         self,
         net: gluon.Block,
@@ -124,19 +140,8 @@ class Trainer(_Fitted):
         remember: bool = True,
         measure_peaks: bool = False,
     ) -> None:
-        require_net(net, 'autofit.Trainer(net, "sgd", ...), with params=... to train a subset')
-        options = explicit(
-            memory_limit=memory_limit,
-            micro_batch=micro_batch,
-            batch_axis=batch_axis,
-            batchnorm=batchnorm,
-            recompute=recompute,
-            remember=remember,
-            measure_peaks=measure_peaks,
-        )
         trained = net.collect_params() if params is None else params
         super().__init__(trained, optimizer, optimizer_params, kvstore, compression_params, update_on_kvstore)
-        self._join(net, options)
 
 
 @functools.lru_cache(maxsize=None)
@@ -152,7 +157,7 @@ def attach(trainer: gluon.Trainer, net: gluon.Block, **options: Any) -> Any:
     require_net(net, "autofit.attach(trainer, net)")
     if not isinstance(trainer, gluon.Trainer) or isinstance(trainer, _Fitted):
         raise UsageError(f"attach takes a gluon.Trainer that is not fitted yet, not this {type(trainer).__name__}.")
-    options = explicit(**options)
+    options = checked(**options)
     trainer.__class__ = _fitted(trainer.__class__)
     trainer._join(net, options)
     return trainer

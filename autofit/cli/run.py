@@ -25,8 +25,8 @@ def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "run",
         help="run an unedited Gluon script with fitting on",
-        usage="%(prog)s [options] script.py [the script's arguments]",
-        description="Run a script that uses gluon.Trainer, and fit its batches to the device.",
+        usage="%(prog)s [options] (script.py | -m package.module) [the script's arguments]",
+        description="Run a Gluon script that trains or predicts, and fit its batches to the device.",
     )
     add = parser.add_argument
     add("--memory-limit", metavar="L", help="the most that training may hold on each device, such as 6GiB")
@@ -36,6 +36,7 @@ def add_parser(subparsers: Any) -> None:
     add("--recompute", choices=tuple(_RECOMPUTE), default="auto", help="whether activations are recomputed")
     add("--max-restarts", type=_whole_number(0), default=5, metavar="N", help="after deaths by memory (default: 5)")
     add("--restart-after-update", action="store_true", help="for a script that resumes from its checkpoints")
+    add("-m", dest="is_module", action="store_true", help="what follows names a module, as in `python -m`")
     add("command", nargs=argparse.REMAINDER, metavar="script.py ...", help="all from here on is the script's")
     parser.set_defaults(run=run)
 
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         raise UsageError("Name the script to run: autofit run [options] script.py [the script's arguments].")
-    if not os.path.exists(command[0]):
+    if not args.is_module and not os.path.exists(command[0]):
         raise UsageError(f"There is no script {command[0]!r}. Write autofit run script.py, without `python`.")
     options = {
         "memory_limit": None if args.memory_limit is None else parse_size(args.memory_limit),
@@ -57,4 +58,5 @@ def run(args: argparse.Namespace) -> int:
         "recompute": _RECOMPUTE[args.recompute],
     }
     given = {name: value for name, value in options.items() if value is not None}
-    return as_own_status(launch(["--", *command], given, Restarts(args.max_restarts, args.restart_after_update)))
+    arguments = ["-m" if args.is_module else "--", *command]
+    return as_own_status(launch(arguments, given, Restarts(args.max_restarts, args.restart_after_update)))

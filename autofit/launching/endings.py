@@ -1,4 +1,4 @@
-"""In the script's process: noting that memory has run out, and making sure that the process then ends."""
+"""In the script's process: noting how it ends, and making sure that it does end when memory has run out."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ import threading
 import time
 from typing import Any
 
-from ..errors import AutofitError, DoesNotFitError
+from .. import session
 from ..devices import recovery
+from ..errors import AutofitError, DoesNotFitError
 from ..internals import hooks
 from ..planning import notes
 from . import say
+from .summary import summary
 
 _GRACE_SECONDS = 3
 _patches = contextlib.ExitStack()
@@ -49,6 +51,11 @@ def _on_uncaught(error: BaseException | None) -> None:
         threading.Thread(target=_end_if_held_up, name="autofit-ending", daemon=True).start()
 
 
+def _note_summary(pid: int) -> None:
+    if pid == os.getpid() and (running := session.running()) is not None:  # a fork would repeat its parent's
+        notes.note("summary", *summary(running))
+
+
 def watch() -> None:
     main_hook, thread_hook = sys.excepthook, threading.excepthook
 
@@ -62,4 +69,5 @@ def watch() -> None:
 
     sys.excepthook, threading.excepthook = in_main_thread, in_worker
     atexit.register(lambda: _note_uncaught(getattr(sys, "last_value", None)))  # the script may set a hook of its own
+    atexit.register(_note_summary, os.getpid())
     _patches.enter_context(hooks.translating_errors(_note_failed_allocation))

@@ -55,6 +55,14 @@ def reason_to_stay_down(run: Notes, restarts: Restarts, done: int) -> str | None
     return None
 
 
+def _sum_up(status: int, run: Notes) -> None:
+    for line in run.summary:
+        say(line)
+    is_idle = not run.tried and not run.summary and run.events.isdisjoint(("trainer", "module"))
+    if status == 0 and is_idle and os.environ.get("DMLC_ROLE", "worker") == "worker":
+        say("the script made no gluon.Trainer, so nothing was fitted.")
+
+
 def _environment(notes_path: Path) -> dict[str, str]:
     folders = filter(None, (str(Path(__file__).with_name("site")), os.environ.get("PYTHONPATH")))
     own = {"PYTHONPATH": os.pathsep.join(folders), "AUTOFIT_RUN_PREFIX": sys.prefix, notes.VARIABLE: str(notes_path)}
@@ -77,7 +85,7 @@ def _rewind_input(position: int | None) -> None:
 
 def launch(arguments: Sequence[str], options: Mapping[str, Any], restarts: Restarts) -> int:
     """Runs Python with these arguments. Returns the last run's status, which is negative for a signal."""
-    ceilings: notes.Sizes = {}
+    ceilings: notes.Needs = {}
     position = _input_position()
     with tempfile.TemporaryDirectory(prefix="autofit-run-") as folder:
         path = Path(folder) / "notes"
@@ -87,9 +95,8 @@ def launch(arguments: Sequence[str], options: Mapping[str, Any], restarts: Resta
             if not path.exists():  # a cleaner of temporary files has been here
                 break
             run = Notes(path)
-            if child.status == 0 and "trainer" not in run.events and os.environ.get("DMLC_ROLE", "worker") == "worker":
-                say("the script made no gluon.Trainer, so nothing was fitted.")
             if child.was_told_to_stop or (death := death_by_memory(child.status, run)) is None:
+                _sum_up(child.status, run)
                 break
             child.end_orphans()
             if (reason := reason_to_stay_down(run, restarts, done)) is not None:

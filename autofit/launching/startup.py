@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any, Callable
 
 from ..planning import notes
+from . import say
 
 
 class _AfterImport:
@@ -43,12 +44,12 @@ class _AfterImport:
 
 
 def _step_in() -> None:
+    from ..enabling import Enabled
     from . import endings
-    from .scout import Scout
 
     if (launch := notes.current()) is not None:
         endings.watch()
-        Scout(launch.options).stay()
+        Enabled(launch.options, say)
 
 
 def start() -> None:

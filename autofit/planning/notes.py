@@ -10,12 +10,11 @@ import contextlib
 import json
 import os
 from pathlib import Path
-from typing import Any, Dict, Iterator, Mapping, Tuple
+from typing import Any, Dict, Iterator, Mapping
 
 VARIABLE = "AUTOFIT_RUN_NOTES"
 
-# Input elements in one micro-batch, by a family's key and whether it is recomputed.
-Sizes = Dict[Tuple[str, bool], int]
+Needs = Dict[str, int]  # a plan's need in bytes, by the key of its remembered plans
 
 
 class Notes:
@@ -23,36 +22,34 @@ class Notes:
 
     def __init__(self, path: Path) -> None:
         self.options: dict[str, Any] = {}
-        self.ceilings: Sizes = {}
+        self.ceilings: Needs = {}
         self.events: set[str] = set()
-        self.tried: Sizes = {}  # each family's latest try
-        self.under_way: Sizes = {}
+        self.tried: Needs = {}  # the latest under each key
+        self.under_way: Needs = {}
+        self.summary: list[str] = []
         for line in path.read_text().split("\n")[:-1]:
             self._read(*json.loads(line))
 
     def _read(self, event: str, *details: Any) -> None:
         self.events.add(event)
-        if event == "options":
-            self.options = details[0]
-        elif event in ("ceiling", "trying", "survived"):
-            key, recomputed, elements = details
-            if event == "ceiling":
-                self.ceilings[key, recomputed] = elements
-            elif event == "survived":
-                self.under_way.pop((key, recomputed), None)
-            else:
-                self.tried.pop((key, not recomputed), None)
-                self.tried[key, recomputed] = self.under_way[key, recomputed] = elements
+        if event == "begun":
+            self.options, self.ceilings = details
+        elif event == "trying":
+            key, need = details
+            self.tried[key] = self.under_way[key] = need
+        elif event == "survived":
+            self.under_way.pop(details[0], None)
+        elif event == "summary":
+            self.summary += details
 
-    def halved(self) -> Sizes:
+    def halved(self) -> Needs:
         """The ceilings for the next run: half of what was under way or, failing that, of all that was tried."""
-        halves = {key: elements // 2 for key, elements in (self.under_way or self.tried).items()}
+        halves = {key: need // 2 for key, need in (self.under_way or self.tried).items()}
         return {**self.ceilings, **{key: min(half, self.ceilings.get(key, half)) for key, half in halves.items()}}
 
 
-def begin(path: Path, options: Mapping[str, Any], ceilings: Sizes) -> None:
-    lines = [("options", options), *(("ceiling", *key, elements) for key, elements in ceilings.items())]
-    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+def begin(path: Path, options: Mapping[str, Any], ceilings: Needs) -> None:
+    path.write_text(json.dumps(["begun", options, ceilings]) + "\n")
 
 
 def current() -> Notes | None:
@@ -67,18 +64,15 @@ def note(event: str, *details: Any) -> None:
 
 
 @contextlib.contextmanager
-def risking(key: str, recomputed: bool, elements: int) -> Iterator[None]:
-    note("trying", key, recomputed, elements)
+def risking(key: str, need: int) -> Iterator[None]:
+    note("trying", key, need)
     try:
         yield
     finally:
-        note("survived", key, recomputed, elements)
+        note("survived", key)
 
 
-def with_ceilings(key: str, fatal: Mapping[bool, int]) -> dict[bool, int]:
-    """`fatal`, lowered to what earlier runs of this launch have died of."""
-    notes, lowered = current(), dict(fatal)
-    for (its_key, recomputed), elements in notes.ceilings.items() if notes else ():
-        if its_key == key:
-            lowered[recomputed] = min(elements, lowered.get(recomputed, elements))
-    return lowered
+def ceiling(key: str) -> int | None:
+    """The most bytes that a plan may need, after the deaths of this launch's earlier runs."""
+    notes = current()
+    return notes.ceilings.get(key) if notes else None

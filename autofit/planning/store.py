@@ -22,10 +22,13 @@ import psutil
 
 from ..errors import AutofitWarning
 from . import notes
+from .stops import noting_stops, was_stopped
 
 FORMAT = 2
 _MOST_WORKSPACES = 4000
 FATAL_DAYS = 7
+_FATAL_SECONDS = FATAL_DAYS * 86400
+_USAGE_IN_FORMAT_1 = ("peak", "held", "resident", "cached", "workspace", "outputs")
 _DAMAGE = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 _warned: set[Path] = set()
 
@@ -52,6 +55,29 @@ def _identity(pid: int) -> str:
     )
 
 
+def _stop_file(process: str) -> Path:
+    return cache_folder() / f"{process}.stop"
+
+
+def _sweep_stop_files() -> None:
+    """Once the deaths that they excuse would have expired."""
+    for path in cache_folder().glob("*.stop"):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > _FATAL_SECONDS:
+                path.unlink()
+
+
+def _validate_format_1(document: dict[str, Any]) -> None:
+    """Its sizes are those of trials of the script, which mean nothing to a graph. So they are checked, and not used."""
+    sizes = [elements for _, elements in (*document["fatal"], *document["trying"].values())]
+    for curve in document["curves"]:
+        sizes += [*curve["row_sizes"], 0 if curve["keep"] is None else float(curve["keep"])]
+        for rows, usage in curve["points"].items():
+            sizes += [int(rows), *(usage[name] for name in _USAGE_IN_FORMAT_1)]
+    if min(sizes, default=0) < 0:
+        raise ValueError("a size is negative")
+
+
 class Entry:
     """What is remembered under one key."""
 
@@ -64,8 +90,9 @@ class Entry:
             raise ValueError("a size is negative")
         for process in [process for process in self.trying if not _is_running(process)]:
             need, since = self.trying.pop(process)
-            deaths.append((need // 2, since))
-        self._fatal = min((each for each in deaths if time.time() - each[1] < FATAL_DAYS * 86400), default=None)
+            if not was_stopped(_stop_file(process)):
+                deaths.append((need // 2, since))
+        self._fatal = min((each for each in deaths if time.time() - each[1] < _FATAL_SECONDS), default=None)
 
     @property
     def fatal(self) -> int | None:
@@ -99,9 +126,11 @@ class Store:
             document = json.loads(self.path.read_bytes())
             if document["format"] == FORMAT:
                 return Entry(document)
-            self._enabled = False  # the file is another release's to keep
-            if document["format"] != 1:  # its sizes are those of trials of the script, which mean nothing to a graph
+            if document["format"] == 1:
+                _validate_format_1(document)
+            else:
                 self._warn(f"have format {document['format']}, which this autofit does not read")
+            self._enabled = False  # the file is another release's to keep
         except FileNotFoundError:
             pass
         except OSError as error:
@@ -110,6 +139,12 @@ class Store:
         except _DAMAGE:
             self._warn("are damaged, and will be replaced")
         return Entry()
+
+    def bound(self) -> int | None:
+        """The most bytes that a plan may need, after the deaths that the cache or the launcher knows of."""
+        return min(
+            (each for each in (self.load().fatal, notes.ceiling(self.path.stem)) if each is not None), default=None
+        )
 
     def _update(self, change: Callable[[Entry], object]) -> None:
         if not self._enabled:
@@ -132,10 +167,15 @@ class Store:
 
     @contextlib.contextmanager
     def risking(self, need: int) -> Iterator[None]:
-        """If the process dies in here, later ones stay under half of this many bytes."""
-        self._update(lambda entry: entry.trying.update({_own_identity(os.getpid()): (need, time.time())}))
-        try:
-            with notes.risking(self.path.stem, False, need):
+        """If the process is killed or crashes in here, later ones stay under half of this many bytes."""
+        process = _own_identity(os.getpid())
+        with contextlib.ExitStack() as stack:
+            if self._enabled:  # before the note is written, and until it is gone
+                with contextlib.suppress(OSError):
+                    self.path.parent.mkdir(parents=True, exist_ok=True)
+                    _sweep_stop_files()
+                stack.enter_context(noting_stops(_stop_file(process)))
+            stack.callback(self._update, lambda entry: entry.trying.pop(process, None))
+            self._update(lambda entry: entry.trying.update({process: (need, time.time())}))
+            with notes.risking(self.path.stem, need):
                 yield
-        finally:
-            self._update(lambda entry: entry.trying.pop(_own_identity(os.getpid()), None))

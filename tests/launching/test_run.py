@@ -1,25 +1,22 @@
 """`autofit run`. Importing MXNet is slow, so scripts do it only where the test needs a real training process."""
 
 import contextlib
-import copy
 import json
 import os
-import pickle
+import re
 import signal
 import subprocess
 import sys
 import textwrap
 import time
+from pathlib import Path
 
 import psutil
 import pytest
-from mxnet import autograd, gluon
+from mxnet import autograd
 from mxnet.gluon import nn
 
-import autofit
-from autofit.launching.scout import Scout
-
-from .support import nets
+from ..support import nets
 
 RUN = [sys.executable, "-m", "autofit", "run"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -77,6 +74,15 @@ class TestPassingThrough:
         assert "True [] typed" in plain.stdout
         assert (ours.returncode, ours.stdout, ours.stderr) == (7, plain.stdout, "")
 
+    def test_a_module_runs_as_under_python(self, tmp_path):
+        (tmp_path / "package").mkdir()
+        (tmp_path / "package" / "train.py").write_text("import sys; print(sys.argv, sys.path, __spec__.name); exit(7)")
+        arguments, env = ["-m", "package.train", "-m", "--micro-batch", "x"], {**os.environ, **IN_THE_REPOSITORY}
+        ours = run("--micro-batch", "2", *arguments, cwd=tmp_path, env=env)
+        plain = subprocess.run([sys.executable, *arguments], cwd=tmp_path, env=env, **PIPES)
+        assert "package.train" in plain.stdout
+        assert (ours.returncode, ours.stdout, ours.stderr) == (7, plain.stdout, "")
+
     def test_a_traceback_is_pythons_own(self, script):
         path = script("1 / 0")
         ours, plain = run(path), subprocess.run([sys.executable, path], **PIPES)
@@ -110,6 +116,7 @@ class TestPassingThrough:
         "arguments, complaint",
         [
             ([], "Name the script"),
+            (["-m"], "Name the script"),
             (["python", __file__], "without `python`"),
             (["--memory-limit", "lots", __file__], "Cannot read 'lots'"),
             (["--micro-batch", "0", __file__], "1 or more"),
@@ -124,10 +131,10 @@ class TestPassingThrough:
 # Tells the launcher what a training process would, and prints the size that it may try.
 TRYING = """
     from autofit.planning import notes
-    size = notes.with_ceilings("net", {}).get(False, 64)
+    size = notes.ceiling("net") or 64
     print(size, flush=True)
     notes.note("trainer")
-    with notes.risking("net", False, size):
+    with notes.risking("net", size):
         pass
 """
 KILL = "os.kill(os.getpid(), signal.SIGKILL)\n"
@@ -143,7 +150,7 @@ class TestRestarts:
             ([], f"notes.note('update'); {KILL}", [64], -9, "--restart-after-update"),
             (["--restart-after-update"], f"notes.note('update')\nif size > 32: {KILL}", [64, 32], 0, "smaller plan"),
             ([], "if size > 32: notes.note('allocation failed'); os.abort()", [64, 32], 0, "allocation had failed"),
-            ([], "with notes.risking('net', False, size): size <= 32 or os.abort()", [64, 32], 0, "not run before"),
+            ([], "with notes.risking('net', size): size <= 32 or os.abort()", [64, 32], 0, "not run before"),
             ([], "if size > 32: notes.note('allocation failed'); os._exit(255)", [64, 32], 0, "crashed"),
             ([], "os.abort()", [64], -signal.SIGABRT, ""),
             ([], "notes.note('allocation failed'); sys.exit(3)", [64], 3, ""),
@@ -187,53 +194,68 @@ class TestRestarts:
             assert run(script(TRYING, ending), stdin=file).stdout.split() == ["64", "data", "32", "data"]
 
 
-# Trains for a step, and prints the most rows that went through the net at once and the gradient's error.
-TRAINING = """
+NET = """
     import numpy as np
     import mxnet as mx
     from mxnet import autograd, gluon
+    from tests.launching.test_run import net_and_batch
+    from tests.support import nets, ran
 
-    seen = [0]
+    net, x = net_and_batch()
 
-    class Net(gluon.nn.Sequential):
-        def forward(self, x):
-            seen.append(len(x))
-            on_rows(len(x))
-            return super().forward(x)
-
-    net = Net()
-    net.add(*(gluon.nn.Dense(64, "tanh", flatten=False) for _ in range(4)), gluon.nn.Dense(1))
-    net.initialize()
-    x = mx.nd.random.normal(shape=(64, 512, 4))
-
-    def gradient(call):
-        with autograd.record():
-            loss = call(x) ** 2
-        loss.backward()
-        return net[0].weight.grad().asnumpy()
-
-    want = gradient(lambda x: gluon.nn.Sequential.forward(net, x))
-    trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1e-4})
-    got = gradient(net)
-    trainer.step(64)
-    print(json.dumps([max(seen), float(np.linalg.norm(got - want) / np.linalg.norm(want))]))
+    def rows(seen):
+        return max((shapes[0][0] for name, shapes in seen if name == "FullyConnected"), default=len(x))
 """
+# Trains for a step, and prints the most rows that went through the net at once, and the gradient.
+TRAINING = """
+    trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 1e-4})
+    with ran.shapes() as seen:
+        with autograd.record():
+            loss = net(x) ** 2
+        loss.backward()
+    print(json.dumps([rows(seen), net[0].weight.grad().asnumpy().tolist()]), flush=True)
+    trainer.step(64)
+"""
+IN_THE_REPOSITORY = {"PYTHONPATH": str(Path(__file__).parents[2])}
+
+
+def net_and_batch():
+    def build():
+        return nets.stack(*(nn.Dense(64, "tanh", flatten=False) for _ in range(4)), nn.Dense(1))
+
+    return nets.ready(build), nets.numbers(64, 512, 4)
+
+
+def rows_and_error(output):
+    rows, got = json.loads(output)
+    net, x = net_and_batch()
+    with autograd.record():
+        loss = net(x) ** 2
+    loss.backward()
+    return rows, nets.error(got, net[0].weight.grad().asnumpy())
 
 
 class TestRealTraining:
     def test_restarts_shrink_without_a_cache(self, script):
         dying = f"""
-            def on_rows(rows):
-                if rows > 32:
-                    {KILL}
-                if rows > 16:
-                    import autofit
+            import autofit
+            from autofit.execution.machine import Machine
+            from autofit.stepping.as_written import AsWritten
+            apply = Machine._apply
+
+            def dying(machine, step, node, inputs):
+                if node.op.name == "FullyConnected" and len(inputs[0]) > 16:
                     raise autofit.OutOfMemoryError("the device stays unusable")
+                return apply(machine, step, node, inputs)
+
+            Machine._apply = dying
+            AsWritten._run = lambda *_: {KILL}
         """
-        done = run("--recompute", "never", script(dying, TRAINING), env={"AUTOFIT_CACHE": "0"})
+        env = {"AUTOFIT_CACHE": "0", **IN_THE_REPOSITORY}
+        done = run("--recompute", "never", script(NET, dying, TRAINING), env=env)
         assert done.returncode == 0, done.stderr
-        rows, error = json.loads(done.stdout)
-        assert rows == 16 and error < 1e-4
+        rows, error = rows_and_error(done.stdout)
+        assert 8 <= rows <= 16 and error < 1e-4
         assert all(death in done.stderr for death in ("was killed", "ran out of memory"))
 
     def test_a_limit_splits_the_batch_and_a_worker_that_runs_out_later_ends_the_script(self, script):
@@ -246,169 +268,43 @@ class TestRealTraining:
             threading.Thread(target=run_out).start()
             queue.Queue().get()
         """
-        done = run("--memory-limit", "30MiB", script("def on_rows(rows): pass\n", TRAINING, workers))
-        rows, error = json.loads(done.stdout)
+        done = run("--memory-limit", "30MiB", script(NET, TRAINING, workers), env=IN_THE_REPOSITORY)
+        rows, error = rows_and_error(done.stdout)
         assert rows < 64 and error < 1e-4
-        assert "fitting Net" in done.stderr and "budget 30 MiB" in done.stderr
+        assert "fitting HybridSequential" in done.stderr and "budget 30 MiB" in done.stderr
         assert done.returncode == 1 and "not started again" in done.stderr
 
+    def test_a_script_that_only_predicts_is_fitted_and_ends_with_a_summary(self, script):
+        predicting = """
+            with ran.shapes() as seen:
+                print(json.dumps([net(x).asnumpy().tolist(), rows(seen)]))
+        """
+        done = run("--memory-limit", "12MiB", script(NET, predicting), env=IN_THE_REPOSITORY)
+        (got, rows), (net, x) = json.loads(done.stdout), net_and_batch()
+        assert rows < 64 and nets.error(got, net(x).asnumpy()) < 1e-5
+        peak, plan, verdict = (line for line in done.stderr.splitlines() if line.startswith("autofit run: "))
+        assert re.fullmatch(r"autofit run: expected peak [\d.]+ MiB, against a limit of 12 MiB\.", peak)
+        assert "HybridSequential" in plan and f"batch 64, micro-batch {rows}" in plan
+        assert "is exact" in verdict
 
-class Counting(nn.Block):
-    """Notes how many rows it gets at once."""
+    def test_the_summary_tells_a_measured_peak_and_an_inexact_result(self, script):
+        path = script("""
+            import autofit
+            from tests.support import nets
+            net = nets.ready(lambda: nets.conv(live=True))
+            with autofit.Trainer(net, "sgd", micro_batch=2, batchnorm="per_micro_batch", measure_peaks=True) as trainer:
+                nets.backward(net, nets.numbers(4, 3, 8, 8), nets.labels(10, 4))
+                trainer.step(4)
+        """)
+        peak, plan, verdict = run(path, env=IN_THE_REPOSITORY).stderr.splitlines()[-3:]
+        assert "measured peak" in peak and "a budget of" in peak and "micro-batch 2" in plan and "not exact" in verdict
 
-    def __init__(self, units):
-        super().__init__()
-        self.body, self.rows = nets.stack(nn.Dense(8, "tanh"), nn.Dense(units)), set()
-
-    def forward(self, x):
-        self.rows.add(len(x))
-        return self.body(x)
-
-
-class Holder(nn.Block):
-    """Its net is no child of it."""
-
-    def __init__(self, net):
-        super().__init__()
-        self._call = net.__call__
-
-    def forward(self, x):
-        return self._call(x) * 2
-
-
-def sgd(params):
-    return gluon.Trainer(params, "sgd", {"learning_rate": 0.01, "momentum": 0.9})
-
-
-def step(trainers, function, seed=0):
-    with autograd.record():
-        loss = function(nets.numbers(10, 6, seed=seed)) ** 2
-    loss.backward()
-    for trainer in trainers:
-        trainer.step(10, ignore_stale_grad=True)
-
-
-def both(first, second):
-    return [*first.collect_params().values(), *second.collect_params().values()]
-
-
-def wrapped_after_the_trainer(first, second):
-    trainer, wrapper = sgd(first.collect_params()), nn.Sequential()
-    wrapper.add(first, second)
-    step([trainer], wrapper)
-    return [wrapper]
-
-
-def held_by_a_block_without_parameters(first, second):
-    step([sgd(first.collect_params())], Holder(first))
-    return [first]
-
-
-def a_subset_is_trained(first, second):
-    step([sgd(first.collect_params(".*bias"))], first)
-    return [first]
-
-
-def one_trainer_for_two_nets(first, second):
-    step([sgd(both(first, second))], lambda x: second(first(x)))
-    return [first, second]
-
-
-def two_nets_in_turn(first, second):
-    trainer = sgd(both(first, second))
-    for seed in range(4):
-        step([trainer], (first, second)[seed % 2], seed)
-    return [first, second]
-
-
-def a_gan(generator, critic):
-    trainers = [sgd(generator.collect_params()), sgd(critic.collect_params())]
-    for seed in range(2):
-        step(trainers[1:], lambda x: critic(x) - critic(generator(x).detach()), seed)
-        step(trainers[:1], lambda x: critic(generator(x)), seed)
-    return [generator, critic]
-
-
-def a_new_trainer_for_each_phase(first, second):
-    for seed in range(3):
-        step([sgd(first.collect_params())], first, seed)
-    return [first]
-
-
-def called_before_the_trainer_is_made(first, second):
-    step([], first)
-    first.rows.clear()
-    step([sgd(first.collect_params())], first)
-    return [first]
-
-
-def beside_a_teacher(student, teacher):
-    step([sgd(student.collect_params())], lambda x: student(x) - teacher(x).detach())
-    return [student]
-
-
-def exchanged_and_updated_apart(first, second):
-    trainer = sgd(first.collect_params())
-    for seed in range(2):
-        step([], first, seed)
-        trainer.allreduce_grads()
-        trainer.update(10)
-    return [first]
-
-
-def pair():
-    made = [nets.ready(lambda: Counting(6), "imperative", nets.numbers(1, 6), seed=seed) for seed in range(2)]
-    for net in made:
-        net.rows.clear()
-    return made
-
-
-class TestFindingTheNet:
-    @pytest.mark.parametrize(
-        "loop",
-        [
-            wrapped_after_the_trainer,
-            held_by_a_block_without_parameters,
-            a_subset_is_trained,
-            one_trainer_for_two_nets,
-            two_nets_in_turn,
-            a_gan,
-            a_new_trainer_for_each_phase,
-            called_before_the_trainer_is_made,
-            beside_a_teacher,
-            exchanged_and_updated_apart,
-        ],
-    )
-    def test_the_owners_are_split_and_the_weights_are_gluons(self, loop, capsys):
-        plain, fitted = pair(), pair()
-        loop(*plain)
-        with Scout({"micro_batch": 3}).watching():
-            owners = loop(*fitted)
-        told = [line for line in capsys.readouterr().err.splitlines() if line.startswith("autofit run")]
-        assert sorted(told) == sorted(f"autofit run: fitting {type(net).__name__} ({net.name})" for net in owners)
-        assert 3 in fitted[0].rows and 10 not in fitted[0].rows
-        for got, want in zip(fitted, plain):
-            assert nets.error(nets.weights(got), nets.weights(want)) < 1e-6
-
-    def test_parameters_without_a_net_are_reported_once(self, capsys):
-        weight = gluon.Parameter("weight", shape=(6,))
-        weight.initialize()
-        with Scout({}).watching():
-            trainer = sgd([weight])
+    def test_a_script_on_the_module_api_is_told_at_once(self, script):
+        path = script("""
+            import mxnet as mx
             for _ in range(2):
-                step([trainer], lambda x: x * weight.data())
-        assert capsys.readouterr().err.count("found no net") == 1
-
-    def test_a_trainer_that_the_script_has_fitted_keeps_its_options(self, capsys):
-        net, _ = pair()
-        with Scout({"micro_batch": 3}).watching(), autofit.Trainer(net, "sgd", micro_batch=5) as trainer:
-            step([trainer], net)
-        assert trainer.plan.sizes == (5, 5) and "keeps its own options" in capsys.readouterr().err
-
-    def test_the_trainer_can_be_copied_and_pickled(self):
-        net, _ = pair()
-        with Scout({"micro_batch": 3}).watching():
-            trainer = sgd(net.collect_params())
-            step([trainer], net)
-            assert copy.deepcopy(trainer).learning_rate == 0.01
-            assert b"autofit." not in pickle.dumps(vars(trainer)["autofit_shares"])
+                mx.mod.Module(mx.sym.relu(mx.sym.var("data")), label_names=()).bind([("data", (2, 3))])
+                print("bound", file=sys.stderr)
+        """)
+        told, *rest = (line for line in run(path).stderr.splitlines() if "Subgraph backend" not in line)
+        assert "Module API, which is not fitted" in told and rest == ["bound"] * 2

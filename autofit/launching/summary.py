@@ -1,0 +1,28 @@
+"""The last lines of `autofit run`: the peak against the limit, each net's plan, and whether the result is exact."""
+
+from __future__ import annotations
+
+from ..session import Session
+from ..sizes import format_size
+
+_MOST_PLANS = 8
+
+
+def summary(session: Session) -> list[str]:
+    """Empty if nothing has been planned."""
+    reporter = session.context.reporter
+    if not reporter.plans:
+        return []
+    limit = session.context.books.defaults.memory_limit
+    budget = max(plan.budget for plan in reporter.plans.values())
+    bound = f"a limit of {format_size(limit)}" if budget == limit else f"a budget of {format_size(budget)}"
+    kind, peak = ("measured", session.measured_peak) if session.measured_peak else ("expected", reporter.highest)
+    plans = [f"{net}: {plan.one_line()}" for net, plan in reporter.plans.items()]
+    if len(plans) > _MOST_PLANS:
+        plans[_MOST_PLANS:] = [f"and {len(plans) - _MOST_PLANS} more plans."]
+    verdict = (
+        "the result is exact: it is the whole batch's, to rounding."
+        if reporter.is_exact
+        else "the result is not exact: live BatchNorm has normalised micro-batches, and not the whole batch."
+    )
+    return [f"{kind} peak {format_size(peak)}, against {bound}.", *plans, verdict]
