@@ -22,6 +22,8 @@ class BackwardPass:
         self._holders: collections.Counter[Tensor] = collections.Counter()  # an addition hands one tensor to two values
         self._readers: dict[Value, list[Node]] = {}  # that give it a gradient, the last first
         self.reached = self._reach()
+        # For each variable, the parts of its gradient that are still to come.
+        self._awaited = {value: len(each) for value, each in self._readers.items() if value.node not in program.calls}
         for node in program.in_phases(
             self._order(), BULK if program.as_written else program.backend.backward_bulk, False
         ):
@@ -48,7 +50,11 @@ class BackwardPass:
             if len(readers) >= _CHAINED_FROM:
                 for earlier, later in zip(readers, readers[1:]):
                     needs[later].append(earlier)
-        stack: list[tuple[Node | None, Iterator[Node]]] = [(None, reversed(self.reached))]
+        read = dict.fromkeys(
+            value for node in reversed(self.reached) for value in node.inputs if value in self._awaited
+        )
+        roots = [*(reader for variable in read for reader in self._readers[variable]), *reversed(self.reached)]
+        stack: list[tuple[Node | None, Iterator[Node]]] = [(None, iter(roots))]
         while stack:
             for node in stack[-1][1]:
                 if node in needs:
@@ -101,9 +107,10 @@ class BackwardPass:
         for at, gradient in found.items():
             self._gradients.setdefault(node.inputs[at], []).append(gradient)
             self._holders[gradient] += 1
-        for value in dict.fromkeys(node.inputs[at] for at in found):
-            if value.node not in self._program.calls and self._readers[value][-1] is node:
-                self._finish(value)
+            if node.inputs[at] in self._awaited:
+                self._awaited[node.inputs[at]] -= 1
+                if not self._awaited[node.inputs[at]]:
+                    self._finish(node.inputs[at])
 
     def _step(self, node: Node, gradients: list[Tensor]) -> dict[int, Tensor]:
         """The gradients of the node's inputs, by position. A variable's only gradient goes straight into its buffer."""

@@ -51,5 +51,7 @@ def backward_cost(call: Backward, backend: Backend) -> Cost:
         # These operators also allocate the gradients that nobody wants.
         unwanted = sum([array.nbytes for at, array in enumerate(call.inputs) if at not in call.wanted])
         copies = unless_in(PLAIN, call.gradient, *call.saved) + unwanted
+        if call.in_place:  # they cannot write over blocks
+            copies += unless_in(PLAIN, call.gradient)
         cost = Cost(workspace=workspace(node, backend, True), temporary=copies)
     return cost._replace(temporary=cost.temporary + views) if views else cost

@@ -118,6 +118,8 @@ def hidden_outputs(node: Node) -> int:
     name = node.op.name
     if name == "Dropout":
         return node.outputs[0].nbytes // math.prod(node.outputs[0].shape[axis] for axis in node.op.get("axes", ()))
+    if name == "Pooling":  # MKLDNN's indices, which a build that has it allocates on any device
+        return node.outputs[0].nbytes if node.op.get("pool_type", "max") == "max" else 0
     if name in ("LRN", "ROIPooling", "sort") or (name == "topk" and node.op.get("ret_typ") in ("value", "mask")):
         return node.outputs[0].nbytes
     if name in ("LayerNorm", "_contrib_box_nms"):  # means and deviations; where each box came from
