@@ -14,28 +14,28 @@ from ..errors import SplitError
 from ..execution import batchnorm
 from ..graph.nodes import Operator
 from ..internals.hooks import BackwardRequest
-from ..tracing.tape import Tensor
-from ..tracing.templates import facts_of
-from ..tracing.writes import protect
+from ..tracing.tape import Call, State, Tensor, calls_behind
+from ..tracing.templates import expand, facts_of
+from ..tracing.writes import protect, protect_gradients
 from .as_written import saved_statistics
-from .planned import clear
+from .delivery import clear
 from .runner import Runner
 from .work import Backward
 
 
-def run(runner: Runner, request: BackwardRequest, heads: Sequence[Tensor]) -> None:
+def run(runner: Runner, backward: Backward) -> None:
+    request, heads = backward.request, backward.heads
+    protect_gradients(runner.tape, backward.leaves)
     if all(head.is_leaf for head in heads):
         runner.planned.refuse_if_tripped(heads)
         return _left_to_mxnet(request, heads)
     if request.create_graph:
         return _with_a_graph(runner, request, heads)
     is_own = threading.current_thread() is not threading.main_thread()
-    if not any(head.is_planned for head in heads) and runner.as_written.flush(heads, is_final=True, own_only=is_own):
-        if _as_written(runner, request, heads):
-            return None
+    fits = not any(head.is_planned for head in heads) and runner.as_written.flush(heads, is_final=True, own_only=is_own)
+    if fits and _as_written(runner, backward):
+        return None
     runner.take_back()
-    backward = Backward(request, heads)
-    backward.refuse_if_cleared()
     return runner.planned.run(backward=backward)
 
 
@@ -45,9 +45,9 @@ def _left_to_mxnet(request: BackwardRequest, heads: Sequence[Tensor]) -> None:
     recovery.wait()
 
 
-def _as_written(runner: Runner, request: BackwardRequest, heads: Sequence[Tensor]) -> bool:
+def _as_written(runner: Runner, backward: Backward) -> bool:
     """False if it has failed and can be redone."""
-    tape, backward = runner.tape, Backward(request, heads)
+    tape, request, heads = runner.tape, backward.request, backward.heads
     can_be_redone = all(tensor.param is not None and tensor.grad_req == "write" for tensor in backward.leaves)
     statistics = [
         call.inputs[at]
@@ -82,15 +82,24 @@ def _as_written(runner: Runner, request: BackwardRequest, heads: Sequence[Tensor
     return True
 
 
+def _can_run_again(call: Call) -> bool:
+    """As written, with the result that a plan has given."""
+    is_kept = any(each.mask or each.result or each.has_moved_statistics for each in expand(call))
+    return not is_kept and not any(each.rewritten is not None or each.is_overwritten for each in call.inputs)
+
+
 def _with_a_graph(runner: Runner, request: BackwardRequest, heads: Sequence[Tensor]) -> None:
     """A gradient that is itself differentiated needs MXNet's own graph, so all that leads to it runs whole."""
     tape = runner.tape
-    planned = [tensor for call in tape.pending for tensor in call.inputs if tensor.is_planned]
-    if any(tensor.requires_grad for tensor in planned) or any(head.is_planned for head in heads):
+    roots = [*heads, *(tensor for call in tape.pending for tensor in call.inputs)]
+    detached = [call for call in calls_behind(roots, lambda each: each.requires_grad) if call.state is State.DETACHED]
+    if not all(map(_can_run_again, detached)):
         raise SplitError(
-            "create_graph cannot go through values that have been computed in parts. Ask for the gradient penalty "
-            "before reading a value of this step, or give the batch enough memory."
+            "create_graph cannot go through dropout, a custom operator or a write that has been computed in parts. "
+            "Ask for the gradient penalty before reading a value of this step, or give the batch enough memory."
         )
+    tape.attach(detached)
+    planned = [tensor for call in tape.pending for tensor in call.inputs if tensor.is_planned]
     pending, tape.pending = tape.pending, []
     for tensor in planned:
         runner.compute(tensor)

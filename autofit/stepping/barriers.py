@@ -54,7 +54,8 @@ def run(
     outputs = list(call.result.outputs.values())
     if any(array.stype != "default" for array in outputs):
         raise SplitError(
-            f"{op.name} gives a sparse array, through which no gradient passes in a step that does not fit. Keep it dense."
+            f"{op.name} gives a sparse array, through which no gradient passes in a step that does not fit. "
+            "Keep it dense."
         )
     tensors = [Tensor(spec_of(array)) for array in outputs]
     for tensor, array in zip(tensors, outputs):

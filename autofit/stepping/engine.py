@@ -57,8 +57,6 @@ class Engine:
         tape, device = self.tape, computing_device(device)
         if invocation.recording:
             recovery.begin_training_call()
-            if invocation.fitting is not None:
-                invocation.fitting.note_training_call(invocation.is_net)
         with self._runner.working():
             native.workspaces(self.context.books.account(device).ctx)
             calls = [*tape.run, *tape.pending]
@@ -87,12 +85,15 @@ class Engine:
         was_lowered = account.granted is not None
         if account.ceilings[invocation.recording].note_step():
             context.replan(explanations.RELIEVED)
-        if not self.tape.may_have_run or not self.tape.run:
-            if account.review(lambda: books.budget(device).present):
-                context.replan(explanations.RELIEVED if was_lowered else None)
+        if not self.tape.run and account.review(lambda: books.budget(device).present):
+            context.replan(explanations.RELIEVED if was_lowered else None)
         limit = invocation.fitting and invocation.recording and invocation.fitting.options.memory_limit
-        if limit and standing.trained >= limit and not invocation.fitting.options.micro_batch:
-            raise explanations.nothing_is_left(books.budget(device, own_limit=limit))
+        if limit and not invocation.fitting.options.micro_batch:
+            context.make_room_for_weights(device, limit)
+
+    def default_batch_axis(self) -> Any:
+        """For blocks that nothing trains. Beside fitted nets those are losses and teachers, with axes of their own."""
+        return None if self.context.fittings() else self.context.books.defaults.batch_axis
 
     def end_call(self) -> None:
         """Each thread has its own random generators and workspaces, so a worker runs its own calls."""
@@ -109,16 +110,17 @@ class Engine:
             self.as_written.run_if_known(call)
         if call.state is State.PENDING and call.is_random and self._was_seeded:
             self.before_draw(is_seed=True)
-        if call.state is State.PENDING and call.body is not None and facts_of(call).is_urgent:
+        if call.body is not None and facts_of(call).is_urgent:
             self._run_urgent(call)
 
     def _run_urgent(self, call: Call) -> None:
+        """Samplers and Python's operators run at the script's line, and never again: so they are not taken back."""
         with self._runner.working():
-            if not self.as_written.flush():
-                self._runner.take_back()
-                for each in expand(call):
-                    if (traits.samples(each.op, each.training) or each.op.name == "Custom") and each.living_outputs:
-                        self.planned.run(each.living_outputs)
+            if call.state is not State.DETACHED and self._runner.commit(call.living_outputs):
+                return
+            for each in expand(call):
+                if (traits.samples(each.op, each.training) or each.op.name == "Custom") and each.living_outputs:
+                    self.planned.run(each.living_outputs)
 
     # Values and gradients
 
@@ -127,7 +129,7 @@ class Engine:
             if not tensor.is_planned:
                 found: list[np.ndarray] = []
                 if self.as_written.flush() and self._runner.succeeds(lambda: found.append(tensor.array.asnumpy())):
-                    if tensor.in_graph or self.as_written.forecast and self.as_written.forecast.is_training:
+                    if tensor.in_graph or (self.as_written.forecast and self.as_written.forecast.is_training):
                         if any(call.is_random for call in calls_behind([tensor])):  # what has been seen must stand
                             self._runner.commit()
                     else:
@@ -150,12 +152,13 @@ class Engine:
     def backward(self, request: BackwardRequest, heads: Sequence[Tensor]) -> None:
         context = self.context
         head_grads = [each if each is None else graphs.twin(each) for each in request.head_grads]
-        request = request._replace(head_grads=head_grads)
+        asked = Backward(request._replace(head_grads=head_grads), heads)
         try:
+            asked.refuse_if_cleared()  # which leaves the gradients as they are
             with contextlib.nullcontext() if request.variables else recovery.gradient_at_stake():
                 recovery.refuse_if_unanswered()
                 with self._runner.working():
-                    backward.run(self._runner, request, heads)
+                    backward.run(self._runner, asked)
         finally:
             casts.forget_casts()
             if not request.retain:
@@ -199,13 +202,13 @@ class Engine:
 
     # What the script does around the tape
 
-    def before_draw(self, is_seed: bool = False) -> None:
+    def before_draw(self, device: str | None = None, is_seed: bool = False) -> None:
         """Pending calls draw first, as they would have. In a step that does not fit, only a new seed makes them."""
-        if not any(call.is_random for call in self.tape.pending) and not (is_seed and self._unsettled):
+        if not self._drawing(device) and not (is_seed and self._unsettled):
             return
         with self._runner.working():
             self._was_seeded |= is_seed
-            pending = [call for call in self.tape.pending if call.is_random]
+            pending = self._drawing(device)
             if not pending or self.as_written.flush() or not is_seed:
                 return
             self._runner.take_back()
@@ -214,6 +217,12 @@ class Engine:
             ):
                 call.mask = Mask(call.op, call.specs[0])
                 call.mask.draw_all()
+
+    def _drawing(self, device: str | None) -> list[Call]:
+        """The pending calls that will use the device's generators, or any device's. All CPUs have the same."""
+        calls = [call for call in self.tape.pending if call.is_random and facts_of(call).draws]
+        prefix = "cpu" if device and device.startswith("cpu") else device or ""
+        return [call for call in calls if call.specs[0].device.startswith(prefix)]
 
     def before_write(self, storages: Iterable[int] | None) -> None:
         """None: any array but a parameter may be written to."""
@@ -237,7 +246,7 @@ class Engine:
                     preserve(self.tape, tensor)
 
     def initialise(self, original: Original, param: Parameter) -> None:
-        self.before_draw()
+        self.before_draw("cpu")  # where Gluon runs all initialisers
         with self._runner.working():
             self._runner.succeeds()
             recovery.wait()

@@ -39,7 +39,7 @@ class Backward:
 
     def refuse_if_cleared(self) -> None:
         is_cleared = any(tensor.cleared_at > call.serial[0] for call in self.calls for tensor in call.inputs)
-        if is_cleared or not all(head.in_graph for head in self.heads):
+        if is_cleared or any(head.cleared_at and not head.in_graph for head in self.heads) or not self.leaves:
             raise mx.MXNetError(
                 "Cannot differentiate node because it is not in a computational graph. Use autograd.record(), and to "
                 "differentiate the same graph twice, pass retain_graph=True to backward."
@@ -51,7 +51,7 @@ class Work:
     snapshot: Snapshot
     graph: Graph
     seeds: list[tuple[Value, NDArray | float]]
-    moving: list[int]  # the origins of the BatchNorms whose running statistics move, in the script's order
+    moving: list[int]  # the origins of the BatchNorms whose running statistics move, in plain Gluon's order
     held: list[Tensor]  # those whose fate this run decides
     lasting: Callable[[Sequence[Value]], frozenset[int]]  # given the extras that are kept
 
@@ -138,9 +138,8 @@ def gather(
             node.origin for node in found if graph.runs_once(node) or snapshot.calls[node.origin].is_random
         )
 
-    moving = sorted(
-        {origins[call] for call in snapshot.calls if owes_statistics(call)} | {origins[c] for c in in_backward}
-    )
+    moving = [at for at, call in enumerate(snapshot.calls) if owes_statistics(call)]
+    moving += [origins[call] for call in _in_backward_order(in_backward, heads)]
     graph = Graph(
         snapshot.nodes,
         wanted,
@@ -156,6 +155,22 @@ def gather(
     if backward is not None:
         _refuse_if_overwritten(snapshot, graph)
     return Work(snapshot, graph, seeds, moving, held, lasting)
+
+
+def _in_backward_order(batchnorms: Sequence[Call], heads: Sequence[Tensor]) -> Sequence[Call]:
+    """It matters where two share their statistics: MXNet reverses a depth-first search from the heads."""
+    if len({call.inputs[3] for call in batchnorms}) == len(batchnorms):
+        return batchnorms
+    ranks: dict[Call, int] = {}
+    seen, waiting = set(), [(head.producer, False) for head in reversed(heads)]
+    while waiting:
+        call, is_done = waiting.pop()
+        if call is not None and is_done:
+            ranks[call] = len(ranks)
+        elif call is not None and call not in seen:
+            seen.add(call)
+            waiting += [(call, True), *((tensor.producer, False) for tensor in reversed(call.inputs))]
+    return sorted(batchnorms, key=lambda call: -ranks.get(call, len(ranks)))
 
 
 def _flows(call: Call) -> bool:

@@ -67,6 +67,14 @@ def rows_of(shapes: Sequence[Shape], axes: Sequence[int | None]) -> int:
     )
 
 
+def matches(batch_axis: Any, args: Sequence[Any]) -> bool:
+    try:
+        rows_of([array.shape for array in _arrays_in(args)], given_axes(batch_axis, args))
+    except (BatchError, UsageError):
+        return False
+    return True
+
+
 def blame(error: mx.MXNetError, arrays: Sequence[NDArray]) -> mx.MXNetError:
     """Where shapes clash in a net whose inputs have no batch size in common, that is the likely cause."""
     shapes = [array.shape for array in arrays if array.shape]

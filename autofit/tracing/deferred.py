@@ -25,6 +25,10 @@ from .tape import Tensor
 if TYPE_CHECKING:
     from .tracer import Tracer
 
+    _Array = NDArray
+else:
+    _Array = object  # an object can change its class only if the real one is the deferred one's sole array base
+
 _set_class, _set_handle = object.__dict__["__class__"].__set__, NDArray.handle.__set__
 _get_handle = NDArray.handle.__get__
 
@@ -135,7 +139,7 @@ def _or_real(method: Any) -> Any:
     return either
 
 
-class _Deferring(NDArray, metaclass=_PassesForReal):
+class _Deferring(_Array, metaclass=_PassesForReal):
     __slots__ = ()
     real_class = NDArray
 
@@ -247,7 +251,7 @@ def _hashable(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-class Deferred(_Deferring):
+class Deferred(_Deferring, NDArray):
     __slots__ = ()
 
     @_or_real

@@ -158,6 +158,7 @@ class Tape:
         self.owners: weakref.WeakValueDictionary[int, Parameter] = weakref.WeakValueDictionary()  # by the array's id
         self.is_mixed = False  # a pending call reads a detached one
         self.step = 0  # moves whenever no earlier call bears on the later ones
+        self.breaks = 0  # moves whenever results may have left the tape as real arrays
         self._leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._stored: weakref.WeakSet[Tensor] = weakref.WeakSet()
         self._by_storage: dict[int, list[weakref.ref[Tensor]]] | None = None
@@ -241,15 +242,28 @@ class Tape:
 
     def commit(self, calls: Iterable[Call]) -> None:
         """Leaves calls that have run to MXNet: their results become real arrays."""
+        self.breaks += 1
         for call in calls:
             call.state, call.undo = State.DETACHED, None
             for tensor in call.living_outputs:
                 if tensor.data is not None:
                     self.make_leaf(tensor, tensor.data)
 
+    def attach(self, calls: Sequence[Call]) -> None:
+        """Makes detached calls pending again, ahead of those that are. What plans have computed of them is dropped."""
+        for call in calls:
+            call.state = State.PENDING
+            for tensor in call.inputs:
+                tensor.waiting += 1
+            for tensor in call.living_outputs:
+                tensor.data = None
+                self.detached.discard(tensor)
+        self.pending = [*calls, *self.pending]
+
     def detach(self) -> None:
         """Takes back all that has run as written, and leaves that and all that is pending to the planner."""
         run, pending, self.pending, self.is_mixed = self.run, self.pending, [], False
+        self.breaks += 1
         for call in reversed(run):
             if call.undo is not None:
                 call.undo()

@@ -67,6 +67,7 @@ class Template:
         live = [step for step in self.steps if step.op and traits.is_live_batchnorm(step.op, training)]
         return Facts(
             is_random=any(traits.is_random(op, training) or traits.BODY in op.attrs for op in self._ops),
+            draws=any(_draws(op, training) or traits.BODY in op.attrs for op in self._ops),
             is_urgent=any(traits.samples(op, training) or op.name == "Custom" for op in self._ops),
             is_synchronised=any(traits.is_synchronised(op, training) for op in self._ops),
             statistics=[positions[number] for step in live for number, _ in step.inputs[3:] if number in positions],
@@ -103,9 +104,14 @@ class Template:
 
 class Facts(NamedTuple):
     is_random: bool
+    draws: bool  # from MXNet's generators, which a fused RNN's dropout does not
     is_urgent: bool  # it samples, or runs Python, which must happen at the script's line
     is_synchronised: bool
     statistics: Sequence[int]  # the inputs that live BatchNorm moves
+
+
+def _draws(op: Operator, training: bool) -> bool:
+    return traits.samples(op, training) or traits.drops_out(op, training)
 
 
 def _operator(node: dict[str, Any]) -> Operator | None:
@@ -128,12 +134,14 @@ def facts_of(call: Call) -> Facts:
     if call.body is not None:
         return call.body.template.facts[call.training]
     op, training = call.op, call.training
-    if op.name not in traits.BATCHNORMS:
+    if call.is_random:
+        return _PLAIN._replace(is_random=True, draws=_draws(op, training))
+    if not traits.is_live_batchnorm(op, training):
         return _PLAIN
-    return Facts(False, False, traits.is_synchronised(op, training), (3, 4) * traits.is_live_batchnorm(op, training))
+    return _PLAIN._replace(is_synchronised=traits.is_synchronised(op, training), statistics=(3, 4))
 
 
-_PLAIN = Facts(False, False, False, ())
+_PLAIN = Facts(False, False, False, False, ())
 
 
 def expand(call: Call) -> Sequence[Call]:

@@ -24,7 +24,7 @@ from mxnet.ndarray import NDArray
 from ..errors import UsageError
 from ..graph import traits
 from ..graph.graph import INFERRED
-from ..graph.nodes import Operator, Spec
+from ..graph.nodes import Operator, Shape, Spec
 from ..internals import blocks, casts, graphs, hooks, invoking, native, nesting
 from ..internals.arrays import spec_of
 from ..internals.hooks import BackwardRequest, Original
@@ -51,6 +51,8 @@ class Engine(Protocol):
 
     def begin_call(self, block: Block, invocation: Invocation, device: str) -> None: ...
 
+    def default_batch_axis(self) -> Any: ...
+
     def end_call(self) -> None: ...
 
     def noted(self, call: Call) -> None: ...
@@ -68,7 +70,7 @@ class Engine(Protocol):
 
     def before_write(self, storages: Iterable[int] | None) -> None: ...
 
-    def before_draw(self, is_seed: bool = False) -> None: ...
+    def before_draw(self, device: str | None = None, is_seed: bool = False) -> None: ...
 
     def before_waiting(self) -> None: ...
 
@@ -77,11 +79,25 @@ class Engine(Protocol):
     def distrust(self, param: Parameter) -> None: ...
 
 
+class _Entry(NamedTuple):
+    """Of the call that a thread is in: an argument that has the batch's rows."""
+
+    invocation: Invocation
+    axis: int
+    shape: Shape
+    breaks: int  # the tape's, when the call began
+
+    def has_rows_of(self, shape: Shape) -> bool:
+        axis = 0 if self.axis == INFERRED else self.axis
+        return shape[axis : axis + 1] == self.shape[axis : axis + 1]
+
+
 class _Thread(threading.local):
     is_off = False
     is_open = False  # a block has been traced since the last backward pass
     blocks: tuple[str, ...] = ()
     fitting: Any = None
+    entry: _Entry | None = None
     step = -1
     prefix = 0
 
@@ -132,6 +148,11 @@ def _script_line() -> tuple[Any, int] | None:
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     return frame and (frame.f_code, frame.f_lineno)
+
+
+def _device_of(op: Operator, arrays: Sequence[NDArray], out: Any) -> str | None:
+    array = arrays[0] if arrays else out
+    return str(array.context) if isinstance(array, NDArray) else op.attrs.get("ctx")
 
 
 class Tracer:
@@ -230,7 +251,10 @@ class Tracer:
         if not fitting and not _thread.blocks:
             return run(*args)
         is_net = fitting not in (None, True) and fitting.net is block
-        return self._inside(block.name, block, fitting, args, run, fitting.options.batch_axis if is_net else None)
+        batch_axis = fitting.options.batch_axis if is_net else None
+        if fitting is True and (default := self.engine.default_batch_axis()) is not None:
+            batch_axis = default if arguments.matches(default, args) else None
+        return self._inside(block.name, block, fitting, args, run, batch_axis)
 
     def enter_function(self, fitting: Any, function: Callable[..., Any], args: tuple[Any, ...], batch_axis: Any) -> Any:
         """Traces a function as if it were a call of the net."""
@@ -239,7 +263,7 @@ class Tracer:
     def _inside(
         self, name: str, block: Block, fitting: Any, args: Any, run: Callable[..., Any], batch_axis: Any
     ) -> Any:
-        outer, outer_fitting = _thread.blocks, _thread.fitting
+        outer, outer_fitting, outer_entry = _thread.blocks, _thread.fitting, _thread.entry
         arrays = [each for each in nesting.leaves(args) if isinstance(each, NDArray)] if fitting else []
         own = None if fitting is True or not arrays else fitting
         if arrays:
@@ -253,7 +277,7 @@ class Tracer:
                 raise
             raise blamed from None
         finally:
-            _thread.blocks, _thread.fitting = outer, outer_fitting
+            _thread.blocks, _thread.fitting, _thread.entry = outer, outer_fitting, outer_entry
             if not outer:
                 _thread.sparse = {}
         if not outer:
@@ -273,7 +297,11 @@ class Tracer:
         invocation = Invocation(name, fitting, mx.autograd.is_recording(), is_net)
         if not _thread.blocks:
             self.engine.begin_call(block, invocation, str(arrays[0].context))
+        if invocation.recording and fitting is not None:
+            fitting.note_training_call(is_net)
         _thread.is_open = True
+        entries = ((axis, array.shape) for array, axis in zip(arrays, axes) if axis is not None)
+        _thread.entry = next((_Entry(invocation, *each, self.tape.breaks) for each in entries), None)
         wrapped: dict[int, NDArray] = {}
         for array, axis in zip(arrays, axes):
             if id(array) not in wrapped and 0 not in array.shape:
@@ -317,7 +345,14 @@ class Tracer:
         return results if len(results) > 1 else results[0]
 
     def _input(self, array: NDArray) -> Tensor:
-        return self.tensor_of(_thread.sparse.get(id(array), array) if _thread.blocks else array)
+        if not _thread.blocks:
+            return self.tensor_of(array)
+        tensor, entry = self.tensor_of(_thread.sparse.get(id(array), array)), _thread.entry
+        is_loose = entry is not None and entry.breaks != self.tape.breaks and tensor.is_leaf and tensor.param is None
+        if entry is not None and is_loose and entry.has_rows_of(tensor.spec.shape):
+            # What follows a barrier must still be known as this call's, with its options and its rows.
+            return self.note_view(tensor, View(SAME, tensor.spec.shape, True, entry[:2]))
+        return tensor
 
     def call_compiled(self, original: Original, compiled: Any, *arrays: NDArray, **options: Any) -> Any:
         if _thread.is_off:
@@ -373,8 +408,10 @@ class Tracer:
                     made = self._named(self._note(known.op, inputs, specs, known.key), flags[0])
                     return made if len(made) > 1 or any(flags[1:]) else made[0]
         if traits.is_random(known.op, training) or known.is_barrier:
-            self.engine.before_draw()
-        targets = [*arrays[known.written], *([out] if isinstance(out, NDArray) else out or ())]
+            self.engine.before_draw(None if known.is_barrier else _device_of(known.op, arrays, out))
+        # A custom operator may keep state in any real array, but a step's own values are only its data.
+        state = [array for array in arrays[known.written] if known.op.name != "Custom" or alias_of(array) is None]
+        targets = [*state, *([out] if isinstance(out, NDArray) else out or ())]
         if targets:
             self.before_write([array.handle.value for array in targets])
         if is_deferred and out is None:

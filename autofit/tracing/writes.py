@@ -7,7 +7,7 @@ from typing import Sequence
 from mxnet.ndarray import NDArray
 
 from ..graph.nodes import Operator
-from ..internals import invoking
+from ..internals import invoking, native
 from ..internals.arrays import allocated
 from .tape import Call, State, Tape, Tensor
 
@@ -21,6 +21,16 @@ def protect(tape: Tape, tensors: Sequence[Tensor]) -> None:
             and tensor.rewritten is None
             and tensor.readers > tensors.count(tensor)
         ):
+            preserve(tape, tensor)
+
+
+def protect_gradients(tape: Tape, leaves: Sequence[Tensor]) -> None:
+    """Before a backward pass writes the gradients of these leaves, which the script may have computed with."""
+    buffers = [tensor.array.grad for tensor in leaves if tensor.param is None]
+    for param in {tensor.param for tensor in leaves}:
+        buffers += param.list_grad() if param is not None and param.grad_req != "null" else ()
+    for tensor in tape.stored_in({native.storage_id(each.handle.value) for each in buffers if each is not None}):
+        if tensor.is_leaf and tensor.readers and tensor.rewritten is None and not tensor.in_graph:
             preserve(tape, tensor)
 
 

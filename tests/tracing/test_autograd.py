@@ -1,0 +1,405 @@
+"""All that `mxnet.autograd` offers, on deferred arrays."""
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet import autograd, gluon, nd
+from mxnet.contrib import amp
+from mxnet.gluon import nn
+
+from tests.support.differential import CLASSES, ROWS, deep_mlp, idiom
+from tests.support.nets import cross_entropy, numbers, stack
+
+
+def weights_of(net):
+    return [param.data() for param in net.collect_params().values()]
+
+
+@idiom
+def test_backward_inside_record(s):
+    with autograd.record():
+        loss = cross_entropy(s.net(s.x), s.y)
+        loss.backward()
+    s.step()
+    s.see(loss)
+
+
+@idiom
+def test_a_head_gradient(s):
+    with autograd.record():
+        out = s.net(s.x)
+    out.backward(numbers(ROWS, CLASSES))
+    s.step()
+
+
+@idiom
+def test_a_head_gradient_made_from_the_output(s):
+    with autograd.record():
+        out = s.net(s.x)
+    out.backward(out.softmax() - s.y.one_hot(CLASSES))
+    s.step()
+
+
+@idiom
+def test_several_heads(s):
+    with autograd.record():
+        out = s.net(s.x)
+        heads = [cross_entropy(out, s.y), out.square().mean(), out[2:5], out]
+    autograd.backward(heads, [nd.ones(ROWS) * 2, nd.ones(1), nd.ones((3, CLASSES)), numbers(ROWS, CLASSES)])
+    s.step()
+
+
+@idiom
+def test_a_weight_among_the_heads(s):
+    with autograd.record():
+        heads = [cross_entropy(s.net(s.x), s.y), s.net[0].weight.data().square().sum()]
+    autograd.backward(heads)
+    s.step()
+
+
+@idiom
+def test_weight_decay_in_the_loss(s):
+    s.step(s.loss())
+    with autograd.record():
+        before = sum(each.square().sum() for each in weights_of(s.net))
+        loss = cross_entropy(s.net(s.x), s.y) + 0.01 * before + sum(each.abs().sum() for each in weights_of(s.net)) / 99
+    s.step(loss)
+    s.see(loss, before)
+
+
+@idiom
+def test_retain_graph(s):
+    with autograd.record():
+        out = s.net(s.x)
+        first, second = cross_entropy(out, s.y), out.square().mean(axis=1)
+    first.backward(retain_graph=True)
+    s.see(s.net[0].weight.grad())
+    s.step(second)
+
+
+@idiom
+def test_retain_graph_across_an_update(s):
+    loss = s.loss()
+    loss.backward(retain_graph=True)
+    s.step()
+    s.step(loss)
+
+
+@idiom
+def test_a_second_backward_is_refused(s):
+    loss = s.loss()
+    loss.backward()
+    with s.raises(mx.MXNetError):
+        loss.backward()
+    s.step()
+
+
+@idiom
+def test_backward_without_record_is_refused(s):
+    s.step(s.loss())
+    with s.raises(mx.MXNetError):
+        s.net(s.x).backward()
+
+
+@idiom
+def test_two_graphs_with_a_backward_each(s):
+    first = s.loss()
+    s.x, s.y = s.x * 2, s.y.copy()
+    second = s.loss()
+    first.backward()
+    s.see(s.net[0].weight.grad())
+    s.step(second)
+    s.see(first, second)
+
+
+@idiom
+def test_an_old_output_in_the_next_graph(s):
+    kept = s.once(lambda: [nd.zeros((ROWS, CLASSES))])
+    with autograd.record():
+        out = s.net(s.x)
+        loss = cross_entropy(out + kept[0].detach(), s.y)
+    s.step(loss)
+    kept[0] = out
+
+
+@idiom
+def test_detach_and_stop_gradient(s):
+    with autograd.record():
+        out = s.net(s.x)
+        loss = cross_entropy(out * out.detach() + nd.stop_gradient(out), s.y)
+    s.step(loss)
+
+
+@idiom
+def test_a_net_behind_stop_gradient_gets_zeros(s):
+    other = s.trained(lambda: deep_mlp())
+    with autograd.record():
+        given = other(s.x)
+        loss = cross_entropy(s.net(s.x) + (nd.stop_gradient(given) if s.number else given), s.y)
+    s.step(loss)
+    s.see(other[0].weight.grad())
+
+
+@idiom
+def test_a_gradient_for_the_input(s):
+    s.x.attach_grad()
+    s.step(s.loss())
+    s.see(s.x.grad)
+
+
+@idiom
+def test_a_gradient_added_to_the_input(s):
+    s.x.attach_grad("add")
+    s.loss().backward()
+    s.step(s.loss())
+    s.see(s.x.grad)
+
+
+@idiom
+def test_an_adversarial_step(s):
+    s.x.attach_grad()
+    s.loss().backward()
+    s.x = s.x + 0.1 * s.x.grad
+    s.step(s.loss())
+
+
+@idiom
+def test_attach_grad_cuts_the_graph(s):
+    head = s.trained(lambda: deep_mlp())
+    with autograd.record():
+        features = s.net(s.x)
+    cut = features.detach()
+    cut.attach_grad()
+    with autograd.record():
+        loss = cross_entropy(head(cut), s.y)
+    loss.backward()
+    features.backward(cut.grad)
+    s.step()
+    s.see(cut.grad)
+
+
+@idiom
+def test_attach_grad_on_an_output_inside_record(s):
+    s.step(s.loss())
+    with autograd.record():
+        out = s.net(s.x)
+        before = out * 3
+        out.attach_grad()
+        loss = cross_entropy(out, s.y) + before.sum(axis=1)
+    s.step(loss)
+    s.see(out.grad)
+
+
+@idiom
+def test_mark_variables_on_an_output(s):
+    s.step(s.loss())
+    out, gradient = s.net(s.x), nd.zeros((ROWS, CLASSES))
+    autograd.mark_variables([out], [gradient])
+    with autograd.record():
+        loss = cross_entropy(out, s.y)
+    loss.backward()
+    s.see(gradient)
+
+
+@idiom
+def test_grad_for_weights(s):
+    s.step(s.loss())
+    s.see(*autograd.grad(s.loss(), weights_of(s.net)[2:5]), s.net[0].weight.grad())
+
+
+@idiom
+def test_grad_for_the_input_and_then_backward(s):
+    s.x.attach_grad()
+    loss = s.loss()
+    s.see(*autograd.grad(loss, [s.x], retain_graph=True), s.x.grad)
+    s.step(loss)
+
+
+def twice_differentiable():
+    return stack(nn.Dense(9), nn.HybridLambda("sigmoid"), nn.Dense(8), nn.HybridLambda("sin"), nn.Dense(CLASSES))
+
+
+@idiom(is_planned=False, modes=["imperative"])
+def test_a_gradient_penalty(s):
+    net = s.trained(twice_differentiable)
+    s.x.attach_grad()
+    with autograd.record():
+        plain = cross_entropy(net(s.x * 2), s.y)
+        (slope,) = autograd.grad(net(s.x), [s.x], create_graph=True, retain_graph=True)
+        loss = plain + (slope.norm(axis=1) - 1).square()
+    s.step(loss)
+    s.see(loss)
+
+
+@idiom(is_planned=False, modes=["imperative"])
+def test_a_gradient_penalty_after_a_read(s):
+    net = s.trained(twice_differentiable)
+    s.x.attach_grad()
+    with autograd.record():
+        out = net(s.x)
+        s.see(out)
+        (slope,) = autograd.grad(out, [s.x], create_graph=True, retain_graph=True)
+        loss = cross_entropy(out, s.y) + (slope.norm(axis=1) - 1).square()
+    s.step(loss)
+
+
+class Cube(autograd.Function):
+    def forward(self, x):
+        self.save_for_backward(x)
+        return x * x * x
+
+    def backward(self, gradient):
+        return gradient * 3 * self.saved_tensors[0].square()
+
+
+class Swap(autograd.Function):
+    def forward(self, first, second):
+        return second * 2, nd.array(first.asnumpy())
+
+    def backward(self, first, second):
+        return second, first * 2
+
+
+@idiom
+def test_a_function(s):
+    with autograd.record():
+        loss = cross_entropy(Cube()(s.net(s.x)), s.y)
+    s.step(loss)
+    s.see(loss)
+
+
+@idiom
+def test_a_function_of_several_arrays_of_which_one_is_unused(s):
+    with autograd.record():
+        out = s.net(s.x)
+        loss = cross_entropy(Swap()(out, out.tanh())[s.number % 2], s.y)
+    s.step(loss)
+
+
+@pytest.mark.filterwarnings("ignore:MXNet accumulates the gradient")
+@idiom
+def test_a_function_of_a_weight(s):
+    s.step(s.loss())
+    with autograd.record():
+        loss = cross_entropy(s.net(s.x) + Cube()(s.net[-1].bias.data()), s.y)
+    loss.backward()
+    nd.waitall()  # MXNet deadlocks if an update is queued while Python's backward still has to read the weight
+    s.step()
+
+
+@idiom
+def test_a_function_outside_record(s):
+    s.step(s.loss())
+    s.see(Cube()(s.net(s.x)))
+
+
+@idiom
+def test_recording_in_predict_mode(s):
+    net = s.trained(lambda: deep_mlp(nn.BatchNorm(), nn.Dropout(0.5)))
+    with autograd.record(train_mode=False):
+        loss = cross_entropy(net(s.x), s.y)
+    loss.backward(train_mode=False)
+    s.step()
+
+
+@idiom
+def test_a_scaled_loss(s):
+    loss, trainer = s.loss(), s.trainers[0]
+    trainer._amp_loss_scaler, trainer._amp_original_scale = s.once(lambda: amp.loss_scaler.LossScaler()), 1.0
+    with autograd.record(), amp.scale_loss(loss, trainer) as scaled:
+        autograd.backward(scaled)
+    s.step()
+
+
+@idiom
+def test_accumulation_by_the_script(s):
+    s.loss()
+    s.net.collect_params().setattr("grad_req", "add")
+    for _ in range(2):
+        s.loss().backward()
+        s.x = s.x * 2
+    s.step()
+    s.net.collect_params().zero_grad()
+
+
+@idiom(steps=5)
+def test_grad_req_changes_between_steps(s):
+    s.net[1].collect_params().setattr("grad_req", ["write", "null", "add", "add", "write"][s.number])
+    s.net.hybridize(s.mode != "imperative")
+    s.step(s.loss())
+
+
+@idiom
+def test_grad_req_changes_between_forward_and_backward(s):
+    s.step(s.loss())
+    loss = s.loss()
+    s.net[1].weight.grad_req = ["add", "write"][s.number % 2]
+    s.step(loss, ignore_stale_grad=True)
+
+
+@idiom
+def test_stale_parameters(s):
+    other = s.trained(lambda: deep_mlp())
+    with autograd.record():
+        unused = other(s.x)
+        loss = cross_entropy(s.net(s.x) + (unused if s.number == 1 else 0), s.y)
+    loss.backward()
+    if s.number != 1:
+        with s.raises(UserWarning):
+            s.trainers[0].step(ROWS)
+    s.step(ignore_stale_grad=True)
+
+
+class Branches(gluon.HybridBlock):
+    def __init__(self, side):
+        super().__init__()
+        self.body, self.side, self.last = deep_mlp(), nn.Dense(CLASSES), side
+
+    def hybrid_forward(self, F, x, y):
+        out = self.body(x)
+        return out, self.last(self.side(out), y)
+
+
+@idiom
+def test_an_unused_softmax_output(s):
+    net = s.trained(lambda: Branches(nn.HybridLambda(lambda F, x, y: F.SoftmaxOutput(x, y))))
+    with autograd.record():
+        loss = cross_entropy(net(s.x, s.y)[0], s.y)
+    s.step(loss, ignore_stale_grad=True)
+
+
+class Normalises(gluon.HybridBlock):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm(in_channels=CLASSES)
+
+    def hybrid_forward(self, F, x, y):
+        return F.broadcast_add(self.norm(x), y.expand_dims(1))
+
+
+@idiom(strategies=["fits", "recomputed"])
+def test_batchnorm_in_an_unused_branch(s):
+    net = s.trained(lambda: Branches(Normalises()))
+    with autograd.record():
+        loss = cross_entropy(net(s.x, s.y)[0], s.y)
+    s.step(loss, ignore_stale_grad=True)
+
+
+@idiom(strategies=["fits", "recomputed"])
+def test_batchnorm_called_twice_and_then_validated(s):
+    net = s.trained(lambda: deep_mlp(nn.BatchNorm(momentum=0.5)))
+    before = net(s.x)
+    with autograd.record():
+        outs = [net(s.x), net(s.x * 2 + 1), net(s.x - 1)]
+        loss = cross_entropy(outs[s.number] + outs[s.number - 2] * outs[s.number - 1], s.y)
+    between = net(s.x)
+    s.step(loss)
+    s.see(net(s.x), before, between, loss)
+
+
+@idiom
+def test_a_loss_that_passes_no_gradient(s):
+    s.step(s.loss())
+    with autograd.record():
+        loss = s.net(s.x).argmax(axis=1) * np.float32(2)
+    s.step(loss)
