@@ -104,7 +104,10 @@ class Machine:
     def run(self) -> Iterator[None]:
         steps = self.program.steps
         for step, following in zip(steps, [*steps[1:], None]):
-            yield from step.stage.run(step, self)
+            for _ in step.stage.run(step, self):
+                for value in step.fetches_ahead:
+                    self.values[value].fetch_ahead(None)
+                yield
             for value in step.releases:
                 self._drop(self.values.pop(value, None))
             for value in step.heads if step.differentiates and not step.zeros else ():
@@ -327,7 +330,7 @@ class Machine:
 
     # Stages that run in parts
 
-    def run_part(self, step: Step, part: Part, start: int) -> Iterator[None]:
+    def run_part(self, step: Step, part: Part, start: int, next_size: int) -> Iterator[None]:
         def span(rows: Rows | None) -> Span | None:
             return rows and Span(rows, start, start + part.size)
 
@@ -340,6 +343,11 @@ class Machine:
             value, rows, weight = part.outputs[own]
             gradient = cast(self.gradients[value].read(span(rows)), own.spec.dtype)
             machine.gradients[own] = InMemory(own.spec, gradient if weight == 1 else gradient * weight)
+        cut_up = [(self._stored(value), rows) for value, rows in part.inputs.values()]
+        heads = [part.outputs[own] for own in machine.gradients]
+        for stored, rows in (*cut_up, *((self.gradients[value], rows) for value, rows, _ in heads)):
+            if rows and next_size:
+                stored.fetch_ahead(Span(rows, start + part.size, start + part.size + next_size))
         yield from machine.run()
         for own in part.program.graph.targets:
             value, rows, weight = part.outputs[own]

@@ -27,13 +27,25 @@ from .parts import InMemory, Span, Stored, cast
 
 class Pinned(Stored):
     def __init__(self, spec: Spec, array: NDArray, give_back: Callable[[], None]) -> None:
-        self.spec, self._host, self.close = spec, InMemory(spec._replace(device=str(array.context)), array), give_back  # type: ignore[method-assign]
+        self.spec, self._give_back = spec, give_back
+        self._host = InMemory(spec._replace(device=str(array.context)), array)
+        self._ahead: dict[Span | None, NDArray] = {}
+
+    def close(self) -> None:
+        self._ahead.clear()
+        self._give_back()
+
+    def fetch_ahead(self, span: Span | None) -> None:
+        self._ahead[span] = self.read(span)
 
     def read(self, span: Span | None = None) -> NDArray:
+        if span in self._ahead:
+            return self._ahead.pop(span)
         part = self._host.read(span)
         return invoke(Operator("_copyto"), [part], unallocated(self.spec._replace(shape=part.shape)))[0]
 
     def write(self, part: NDArray, span: Span | None = None) -> None:
+        self._ahead.pop(span, None)
         self._host.write(cast(part, self.spec.dtype), span)
 
     def clear(self) -> None:
@@ -42,7 +54,10 @@ class Pinned(Stored):
 
 class InFile(Stored):
     def __init__(self, spec: Spec, file: int, offset: int, give_back: Callable[[], None]) -> None:
-        self.spec, self._file, self._offset, self.close = spec, file, offset, give_back  # type: ignore[method-assign]
+        self.spec, self._file, self._offset, self._give_back = spec, file, offset, give_back
+
+    def close(self) -> None:
+        self._give_back()
 
     def _runs(self, part: NDArray, span: Span | None) -> Iterator[tuple[memoryview, int]]:
         """Each run of the part's memory, and where it lies in the file."""

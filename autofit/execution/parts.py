@@ -61,6 +61,9 @@ class Stored(ABC):
         """Sets it to zero."""
         raise NotImplementedError
 
+    def fetch_ahead(self, span: Span | None) -> None:  # noqa: B027
+        """Starts the copy that the next `read` of this span will return, where copies run beside the device's work."""
+
     def close(self) -> None:  # noqa: B027
         """Its place may be used again."""
 

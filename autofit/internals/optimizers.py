@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any, Callable, Iterable
+from typing import Any, Callable, Iterable, NamedTuple
 
 import mxnet as mx
 import numpy as np
@@ -46,21 +46,37 @@ def _trained_weights(trainer: Trainer, ctx: mx.Context) -> dict[int, NDArray]:
     return {index: data for index, (data, grad) in enumerate(arrays) if data is not None and grad is not None}
 
 
-def trainer_bytes(trainer: Trainer, ctx: mx.Context, allocated: Callable[[int], int]) -> tuple[int, int]:
-    """What the trainer holds on a device, and what it will add at its first update."""
+class TrainerBytes(NamedTuple):
+    now: int = 0
+    later: int = 0  # what the first update will add
+    update: int = 0  # the largest parameter's state
+
+
+def updater_on(trainer: Trainer, ctx: mx.Context) -> Any:
+    """None if a store does the updates, or may yet turn out to."""
+    if trainer._kv_initialized:
+        is_stores = trainer._update_on_kvstore
+    else:
+        is_stores = len(trainer._contexts) > 1 or "dist" in str(trainer._kvstore_params["kvstore"])
+    return trainer._updaters[trainer._contexts.index(ctx)] if ctx in trainer._contexts and not is_stores else None
+
+
+def trainer_bytes(trainer: Trainer, ctx: mx.Context, allocated: Callable[[int], int]) -> TrainerBytes:
+    """What the trainer holds on a device."""
     weights = _trained_weights(trainer, ctx)
     if not weights:
-        return 0, 0
-    padded = (
+        return TrainerBytes()
+    padded = [
         (allocated(data.size * (width := np.dtype(data.dtype).itemsize)) // width, data.dtype)
         for data in weights.values()
-    )
-    total = state_bytes(trainer._optimizer, padded)
+    ]
+    update = state_bytes(trainer._optimizer, [max(padded, key=lambda each: each[0])])
+    total = 0 if hasattr(updater_on(trainer, ctx), "put_away") else state_bytes(trainer._optimizer, padded)
     if len(trainer._contexts) > 1 or trainer._distributed:
         # A store keeps its own copy of each weight, and a buffer in which it merges the gradients.
         total += 2 * sum(data.size * np.dtype(data.dtype).itemsize for data in weights.values())
     updated = trainer._kv_initialized and (trainer._update_on_kvstore or trainer._updaters[0].states)
-    return (total, 0) if updated else (0, total)
+    return TrainerBytes(total, 0, update) if updated else TrainerBytes(0, total, update)
 
 
 def set_up_store(trainer: Trainer) -> None:
@@ -87,8 +103,15 @@ def missing_states(trainer: Trainer, scale: float) -> list[tuple[Any, int, NDArr
 
 
 def create_states(missing: list[tuple[Any, int, NDArray]]) -> None:
-    """Creates all the states or, if an allocation fails, none."""
-    states = [updater.optimizer.create_state_multi_precision(index, weight) for updater, index, weight in missing]
+    """Creates all the states that stay on their device or, if an allocation fails, none."""
+    created = []
+    for updater, index, weight in missing:
+        state = updater.optimizer.create_state_multi_precision(index, weight)
+        if hasattr(updater, "put_away"):
+            updater.put_away(index, state)
+        else:
+            created.append((updater, index, state))
+        del state
     mx.nd.waitall()
-    for (updater, index, _), state in zip(missing, states):
+    for updater, index, state in created:
         updater.states[index], updater.states_synced[index] = state, True

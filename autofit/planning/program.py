@@ -35,6 +35,7 @@ class Step:
     variables: Sequence[Value] = ()  # the inputs that get one
     zeros: Sequence[Value] = ()  # inputs that do not exist yet, and whose values the gradient does not depend on
     releases: list[Value] = field(default_factory=list)
+    fetches_ahead: Sequence[Value] = ()  # offloaded values that the next step reads whole
     is_first: bool = False  # no earlier step has run these nodes
     is_last: bool = True  # no later one will
 
@@ -112,7 +113,7 @@ class Machine(Protocol):
 
     def held(self, stage: Stage) -> Any: ...
 
-    def run_part(self, step: Step, part: Part, start: int) -> Iterator[None]: ...
+    def run_part(self, step: Step, part: Part, start: int, next_size: int) -> Iterator[None]: ...
 
 
 class Stage(ABC):

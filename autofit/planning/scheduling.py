@@ -130,6 +130,15 @@ def _mark_last_uses(graph: Graph, steps: Sequence[Step]) -> None:
             ran.add(step.stage)
 
 
+def _mark_fetches(steps: Sequence[Step], setting: Setting) -> None:
+    """A card copies the next checkpoint back while it works on this one."""
+    for step, following in zip(steps, steps[1:]) if setting.backend.gpu else ():
+        if step.differentiates and not step.stage.sizes and not following.stage.sizes:
+            step.fetches_ahead = [
+                each for each in following.reads if each in setting.offloaded and each not in step.makes
+            ]
+
+
 def is_spilled(gradient_of: Value, setting: Setting, parted: AbstractSet[Node]) -> bool:
     """Whether a gradient is offloaded with its value. A stage that runs whole needs it whole at once anyway."""
     return gradient_of in setting.offloaded and gradient_of.node in parted
@@ -138,6 +147,7 @@ def is_spilled(gradient_of: Value, setting: Setting, parted: AbstractSet[Node]) 
 def schedule(graph: Graph, stages: Sequence[Stage], setting: Setting) -> Program:
     steps = _steps(graph, stages)
     _mark_last_uses(graph, steps)
+    _mark_fetches(steps, setting)
     uses: collections.Counter[Value] = collections.Counter()
     for step in steps:
         if step.differentiates:
@@ -166,7 +176,8 @@ def _add_up(
     caches: dict[Hashable, int] = {}
     gradients: dict[Value, int] = {}
     for step in steps:
-        found, passing = step.stage.demand(step, graph, setting), 0
+        found = step.stage.demand(step, graph, setting)
+        passing = sum(size(value.nbytes) for value in step.fetches_ahead)
         for value in step.variables if step.differentiates else ():
             if value in graph.direct:
                 continue

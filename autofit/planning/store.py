@@ -97,7 +97,7 @@ class Entry:
     @property
     def fatal(self) -> int | None:
         """The most bytes that a plan may need, after a death."""
-        return self._fatal and self._fatal[0]  # type: ignore[return-value]
+        return self._fatal[0] if self._fatal else None
 
     def document(self) -> dict[str, Any]:
         workspaces = dict(list(self.workspaces.items())[-_MOST_WORKSPACES:])

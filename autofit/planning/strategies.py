@@ -177,7 +177,8 @@ class MicroBatches(Stage):
         edges += [(own, *part.outputs[own][:2]) for own in part.program.graph.heads]
         for own, value, rows in edges:
             is_view = rows is None or (math.prod(value.shape[: rows.axis]) * rows.outer == 1)
-            copies += backend.allocated(own.nbytes) * (value in setting.offloaded or not is_view)
+            fetched = (value in setting.offloaded) * (2 if backend.gpu and rows else 1)  # the next part's too
+            copies += backend.allocated(own.nbytes) * (fetched or not is_view)
         # Joining a part converts it from MKLDNN's layout, and adding to a strided cut copies that.
         joined = [own for own, (_, rows) in part.inputs.items() if rows and own.requires_grad and step.heads]
         joining = max((backend.allocated(own.nbytes) for own in (*joined, *part.program.graph.targets)), default=0)
@@ -194,8 +195,8 @@ class MicroBatches(Stage):
 
     def run(self, step: Step, machine: Machine) -> Iterator[None]:
         start = 0
-        for size in self._sizes:
-            yield from machine.run_part(step, self.parts[step, size], start)
+        for size, next_size in zip(self._sizes, (*self._sizes[1:], 0)):
+            yield from machine.run_part(step, self.parts[step, size], start, next_size)
             start += size
 
     def describe(self) -> str:

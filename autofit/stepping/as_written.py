@@ -6,6 +6,7 @@ on the same calls run the moment that they are made. Either way they stay on the
 
 from __future__ import annotations
 
+import functools
 import threading
 from typing import Callable, Hashable, NamedTuple, Sequence
 
@@ -31,6 +32,7 @@ from .budget import Budget
 from .context import Context, Memory
 
 _MOST_KNOWN = 200_000  # prefixes
+_SURELY_ENOUGH_WORKSPACE = 1 << 30
 _INLINED = 2  # a compiled graph of no more operators than this runs as imperative ones do
 
 
@@ -222,18 +224,14 @@ class AsWritten:
         heads = [head for head in graph.heads if head.requires_grad and head.node is not None]
         adding = frozenset(value for value, tensor in leaves.items() if tensor.grad_req == "add")
         outputs = [value for value in graph.targets if value.node is not None]
-        found = footprint(
-            graph.nodes,
-            context.backend_for(account, graph.nodes, budget),
-            outputs=outputs,
-            heads=heads,
-            as_written=True,
-            adding=adding,
-        )
-        arrays = max(found.forward, found.backward + sum(head.nbytes for head in heads)) - found.static
         memory = context.memory(invocations, account, budget, is_training)
-        # What a graph from before this step holds, or the script's own results, cannot be helped by a plan.
         room = context.room(account, budget, memory, is_training)
+        model = functools.partial(footprint, graph.nodes, outputs=outputs, heads=heads, as_written=True, adding=adding)
+        found = model(account.backend)
+        arrays = max(found.forward, found.backward + sum(head.nbytes for head in heads)) - found.static
+        spare = room - arrays - found.cached - found.static
+        if account.backend.gpu and 0 < spare < max(2 * found.workspace, _SURELY_ENOUGH_WORKSPACE):
+            found = model(context.measured_backend(account, memory, graph.nodes, room))
         for copies in dict.fromkeys((1 if native.is_sharing_workspace() else native.workspaces(account.ctx).copies, 1)):
             need = Need(key, arrays, copies * found.workspace, found.cached + found.static)
             if need.total <= room:

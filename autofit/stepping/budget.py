@@ -26,6 +26,7 @@ class Standing(NamedTuple):
     gradients: int
     optimizer: int
     not_yet: int  # the part of `optimizer` that the first update will create
+    update: int  # the largest parameter's state, which an update needs on the device
     other_nets: int  # the weights of nets that nothing trains
 
     @property
@@ -115,8 +116,9 @@ class Books:
         with mx.autograd.pause():
             states = [optimizers.trainer_bytes(trainer, ctx, account.backend.allocated) for trainer in trainers]
         others = set(self._tape.params) - own
-        not_yet = sum(future for _, future in states)
-        return Standing(size(own, 0), size(own, 1), sum(map(sum, states)), not_yet, size(others, 0) + size(others, 1))
+        not_yet, update = sum(each.later for each in states), max((each.update for each in states), default=0)
+        optimizer = sum(each.now for each in states) + not_yet
+        return Standing(size(own, 0), size(own, 1), optimizer, not_yet, update, size(others, 0) + size(others, 1))
 
     def limit(self, device: str, own: int | None = None) -> int | None:
         ctx, limits = self.account(device).ctx, [self.defaults.memory_limit]

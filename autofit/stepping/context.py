@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import socket
 import weakref
-from typing import Any, Mapping, Sequence
+from dataclasses import replace
+from typing import Mapping, Sequence
 
 import mxnet as mx
 from mxnet.gluon import Parameter
+from mxnet.optimizer import Updater
 
 from .. import __version__
 from ..devices import recovery
 from ..devices.accounts import Account, Need
+from ..devices.host import room_outside
+from ..execution import workspaces
 from ..execution.check import Check, Status
+from ..execution.offloading import Spill
+from ..execution.states import OffloadingUpdater
 from ..graph.graph import Graph
-from ..graph.nodes import Value
-from ..internals import native
+from ..graph.memory import Backend
+from ..graph.nodes import Node, Value
+from ..internals import native, optimizers
 from ..options import Options
 from ..planning.plan import Plan
 from ..planning.store import Store
@@ -31,9 +39,9 @@ from .reporting import Reporter
 class Memory:
     """What earlier processes with these nets, this device and this limit have left for this one."""
 
-    def __init__(self, store: Store) -> None:
-        self.store, self.proven = store, 0
-        self.fatal = store.bound()
+    def __init__(self, store: Store, is_training: bool) -> None:
+        self.store, self.is_training, self.proven = store, is_training, 0
+        self.fatal, self.workspaces = store.bound(), store.load().workspaces
 
 
 class Context:
@@ -45,6 +53,7 @@ class Context:
         self.version = 0  # moves whenever what has been decided may no longer hold
         self.cause: str | None = None  # of the next change of plan
         self.journal = contextlib.ExitStack()  # notes on disk of the tries that are under way
+        self.spill = functools.lru_cache(maxsize=None)(Spill)
         self._memories: dict[tuple[object, ...], Memory] = {}
 
     def replan(self, cause: str | None = None) -> None:
@@ -83,7 +92,7 @@ class Context:
             names = [each.name.partition(" ")[0] for each in invocations[:1]]
             versions = __version__, mx.__version__
             identity = names, kinds, is_training, account.device.model, socket.gethostname(), budget.limit, versions
-            self._memories[key] = Memory(Store(identity, self.options_of(invocations).remember))
+            self._memories[key] = Memory(Store(identity, self.options_of(invocations).remember), is_training)
         return self._memories[key]
 
     def room(self, account: Account, budget: Budget, memory: Memory, is_training: bool) -> int:
@@ -162,8 +171,47 @@ class Context:
                 budget = self.books.budget(device)
                 fitting.gauge = PeakGauge(self.books.account(device).device, budget.present + native.GENERATOR_BYTES)
 
-    def backend_for(self, account: Account, nodes: Any, budget: Budget) -> Any:
-        return account.backend
+    def measured_backend(self, account: Account, memory: Memory, nodes: Sequence[Node], room: int) -> Backend:
+        """With cuDNN's workspaces from trials, which are remembered."""
+        found = {}
+        for node in filter(workspaces.is_tuned, nodes):
+            if (key := workspaces.key_of(node)) not in memory.workspaces and workspaces.trial_bytes(node) < room:
+                with contextlib.suppress(recovery.AllocationFailed):
+                    found[key] = memory.workspaces[key] = workspaces.measure(node, "write" * memory.is_training)
+        if found:
+            memory.store.remember(found)
+            self.books.shed()
 
-    def measured(self, plan: Any, account: Account, budget: Budget) -> Any:
-        return plan(account.backend)
+        def measured(node: Node, is_backward: bool) -> int | None:
+            if workspaces.is_tuned(node) and (known := memory.workspaces.get(workspaces.key_of(node))):
+                return known[is_backward]
+            return None
+
+        return replace(account.backend, measured_workspace=measured)
+
+    def offload_states(self, device: str) -> bool:
+        """Moves the optimizers' state off the device. False if there is none to move, or no room for it."""
+        account, standing = self.books.account(device), self.books.standing(device)
+        found = {
+            updater: trainer
+            for fitting in self.fittings()
+            for trainer in fitting.trainers
+            if fitting.options.splits and type(updater := optimizers.updater_on(trainer, account.ctx)) is Updater
+        }
+        if not found or not 0 < standing.optimizer <= room_outside(account.backend.gpu).free:
+            return False
+        with mx.autograd.pause():
+            for updater, trainer in found.items():
+                names = dict(enumerate(param.name for param in optimizers.trained_params(trainer)))
+                OffloadingUpdater.take_over(updater, device, names)
+        self.books.recount()
+        self.replan()
+        return True
+
+    def make_room_for_weights(self, device: str, limit: int) -> None:
+        """Before anything is traced: the limit must hold at least what stays from step to step."""
+        standing = self.books.standing(device)
+        if standing.trained >= limit and not (
+            standing.trained - standing.optimizer + standing.update < limit and self.offload_states(device)
+        ):
+            raise explanations.nothing_is_left(self.books.budget(device, own_limit=limit))

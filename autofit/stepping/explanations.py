@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterator, Sequence
 
+from ..devices.host import Outside
 from ..errors import DoesNotFitError, OutOfMemoryError, SplitError
 from ..graph.nodes import Node
 from ..planning import costs, notes
@@ -131,6 +132,13 @@ def nothing_fits(leanest: Program, budget: Budget, batch: int, forbidden: str) -
         f"{_standing(budget)}), and the budget is {size(budget.total)}. Its largest array comes from "
         f"{_largest_of_all(leanest)}. {more_memory(budget, leanest.need)}, or use smaller inputs or a smaller net."
         + forbidden
+    )
+
+
+def lacks_room_outside(nbytes: int, outside: Outside) -> str:
+    return (
+        f" An exact plan would fit by offloading {size(nbytes)}, but {outside.name} has room for {size(outside.free)}. "
+        f"{outside.remedy}."
     )
 
 

@@ -55,8 +55,8 @@ class Work:
     held: list[Tensor]  # those whose fate this run decides
     lasting: Callable[[Sequence[Value]], frozenset[int]]  # given the extras that are kept
 
-    def without_extras(self) -> Work:
-        return replace(self, graph=replace(self.graph, extras=(), lasting=self.lasting(())))
+    def with_extras(self, kept: Sequence[Value]) -> Work:
+        return replace(self, graph=replace(self.graph, extras=kept, lasting=self.lasting(kept)))
 
 
 def _is_live(call: Call) -> bool:

@@ -1,0 +1,266 @@
+"""Chooses a program for each group of devices, and remembers the choice for steps with the same graph."""
+
+from __future__ import annotations
+
+import collections
+from dataclasses import dataclass, replace
+from typing import Hashable, Iterator, Sequence
+
+from ..devices.accounts import Account, Need
+from ..devices.host import room_outside
+from ..errors import SplitError
+from ..execution import workspaces
+from ..execution.check import Status
+from ..graph import traits
+from ..graph.graph import Graph
+from ..graph.memory import Backend
+from ..graph.memory.workspaces import workspace
+from ..graph.nodes import Compiled, Node, Operator
+from ..graph.recipes import TRIFLE
+from ..internals.arrays import computing_device
+from ..options import Options
+from ..planning.plan import Plan
+from ..planning.planner import Planner, Request, is_live
+from ..planning.program import Program, Setting
+from ..planning.scheduling import schedule
+from ..planning.strategies import Whole
+from ..sizes import MIB
+from ..splitting.assignment import Assignment, assign_rows
+from ..splitting.rewrites import simplified
+from ..tracing.snapshots import Snapshot, signature
+from ..tracing.templates import OUTPUT
+from . import explanations
+from .budget import Budget
+from .context import Context, Memory
+from .work import Work
+
+_MOST_CHOICES = 128
+_NOTABLY_MORE = 1.1  # room, for which a plan is made anew
+_WORKSPACE_SHARE = 1 / 8
+_LEAST_WORKSPACE = 8 * MIB
+_NOTABLY_SLOW = 2  # times plain Gluon's step
+
+
+@dataclass(eq=False)
+class Choice:
+    """A program for one group of devices, and what was known when it was chosen."""
+
+    program: Program
+    operators: Sequence[Operator]
+    room: int
+    version: int
+    plans: dict[int, Plan]  # by the invocation's number
+    warnings: Sequence[tuple[str, str]]
+    is_fixed: bool
+
+    def suits(self, room: int, version: int) -> bool:
+        most = max(self.room, 0) * _NOTABLY_MORE + MIB
+        return self.version == version and min(self.program.need, self.room) <= room <= most
+
+
+@dataclass
+class Share:
+    """One group of devices' part in a step."""
+
+    choice: Choice
+    devices: Sequence[str]
+    budget: Budget
+    memory: Memory
+
+    @property
+    def need(self) -> Need:
+        demand = self.choice.program.demand
+        return Need(self.choice, demand.peak, demand.workspace, demand.cached)
+
+
+class Chooser:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._choices: collections.OrderedDict[Hashable, Choice] = collections.OrderedDict()
+        self._too_large: dict[Hashable, tuple[int, int]] = {}  # with their extras: under which version, in what room
+        self.searches = 0
+
+    def shares(self, work: Work) -> tuple[Work, list[Share]]:
+        """Held values are kept only if there is room for them, so the work may come back without its extras."""
+        key, groups = signature(work.graph, work.snapshot.leaves), work.graph.device_groups()
+        version, found = self._context.version, [self._share(work, key, group) for group in groups]
+        if not all(found):
+            extras = work.graph.extras
+            trifles = [value for value in extras if value.nbytes <= TRIFLE]
+            lesser, found = self.shares(work.with_extras(trifles if len(trifles) < len(extras) else ()))
+            # Offloading the optimizer's state may have made room for them after all.
+            return (lesser, found) if version == self._context.version else self.shares(work)
+        return work, list(filter(None, found))
+
+    def _share(self, work: Work, graph_key: Hashable, group: frozenset[str]) -> Share | None:
+        context, snapshot, is_training = self._context, work.snapshot, bool(work.graph.heads)
+        leaves = {value: snapshot.tensor_of(value) for value in snapshot.leaves}
+        limit = context.options_of(snapshot.invocations).memory_limit
+        devices = sorted({computing_device(device) for device in group})
+        devices = [device for device in devices if device.startswith("gpu")] or devices
+        kept = _kept_bytes(work)
+        budgets = {device: context.books.budget(device, leaves.values(), limit, kept) for device in devices}
+        tightest = min(devices, key=lambda device: budgets[device].room)
+        account, budget = context.books.account(tightest), budgets[tightest]
+        memory = context.memory(snapshot.invocations, account, budget, is_training)
+        room = context.room(account, budget, memory, is_training)
+        adding = frozenset(value.origin for value, tensor in leaves.items() if tensor.grad_req == "add")
+        calls = tuple((id(each.fitting), each.recording, each.is_net) for each in snapshot.invocations)
+        key = graph_key, group, adding, calls
+        choice = self._choices.pop(key, None)
+        if self._too_large.get(key, (-1, 0)) >= (context.version, room):
+            return None
+        if choice is None or not choice.suits(room, context.version):
+            self.searches += 1
+            search = _Search(context, snapshot, work.graph.on_devices(group), account, budget, room)
+            if not search.fits and not search.fixed:
+                if work.graph.extras:
+                    self._too_large = {**dict(list(self._too_large.items())[-_MOST_CHOICES:]), key: (context.version, room)}
+                    return None
+                lacking = max(search.excess, budget.standing.update - budget.room)
+                if is_training and lacking < budget.standing.optimizer and context.offload_states(tightest):
+                    return self._share(work, graph_key, group)
+            choice = search.choice(has_died=room == memory.fatal)
+        self._choices[key] = choice
+        if len(self._choices) > _MOST_CHOICES:
+            self._choices.popitem(last=False)
+        return Share(choice, devices, budget, memory)
+
+
+def _kept_bytes(work: Work) -> int:
+    """Of masks, and of nodes that have run once and hold what their backward pass needs."""
+    done = (node for node in work.graph.nodes if node.origin in work.graph.done)
+    masks = sum(call.mask.nbytes for call in work.snapshot.calls if call.mask)
+    return masks + sum(value.nbytes for node in done for value in (*node.inputs, *node.outputs) if not value.name)
+
+
+def _confined(backend: Backend, room: int) -> Backend:
+    """A plan decides what cuDNN may take, and gives it no more than a share of the room."""
+    most = max(_LEAST_WORKSPACE, int(room * _WORKSPACE_SHARE))
+
+    def allowed(node: Node, is_backward: bool) -> int | None:
+        return max(MIB, min(most, workspace(node, backend, is_backward))) if workspaces.is_tuned(node) else None
+
+    return replace(backend, measured_workspace=allowed) if backend.gpu else backend
+
+
+class _Search:
+    """One run of the planner, and what the user is to be told of its result."""
+
+    def __init__(
+        self, context: Context, snapshot: Snapshot, traced: Graph, account: Account, budget: Budget, room: int
+    ) -> None:
+        if any(traits.is_synchronised(node.op, node.training) for node in traced.nodes):
+            raise SplitError(
+                "SyncBatchNorm waits for all devices at each pass, so a batch that does not fit cannot be split or "
+                "recomputed. Use nn.BatchNorm, or a smaller batch."
+            )
+        for node in traced.nodes:
+            call = snapshot.calls[node.origin]
+            node.compiled = None if call.op is OUTPUT else Compiled(call.serial[0], False)
+        self._context, self._snapshot, self._budget, self._room = context, snapshot, budget, room
+        self._graph, self._options = simplified(traced), context.options_of(snapshot.invocations)
+        self._rows, self._is_training = assign_rows(self._graph), bool(traced.heads)
+        self._has_failed = account.ceilings[self._is_training].nbytes is not None
+        sizes = context.micro_batches(snapshot.invocations, self._rows.batches)
+        self.fixed = {rows: size for rows, size in sizes.items() if size < rows}
+        if self.fixed and self._is_training and self._options.batchnorm == "exact" and self._has_batchnorm:
+            rows, size = next(iter(self.fixed.items()))
+            raise explanations.batchnorm_forbids_micro_batch(size, rows)
+        self._lacks_room_outside = ""
+        self._program = self._checked_program(account)
+        self.excess = self._program.need - (budget.total - budget.taken - budget.fixed_margin)
+        self.fits = self.excess <= 0
+
+    @property
+    def _has_batchnorm(self) -> bool:
+        return any(map(is_live, self._rows.splits))
+
+    def _checked_program(self, account: Account) -> Program:
+        graph, options, context = self._graph, self._options, self._context
+        direct = {value: self._snapshot.tensor_of(value) for value in graph.direct if value in graph.differentiated}
+        adding = {value for value, tensor in direct.items() if tensor.grad_req == "add"}
+        request = Request(
+            Setting(_confined(account.backend, self._room), adding=adding),
+            self._room,
+            may_split=options.splits,
+            recompute=options.recompute,
+            spares_time=options.recompute is not True or options.memory_limit is not None,
+            batchnorm=options.batchnorm,
+            micro_batches=self.fixed,
+            may_lower=self._has_failed,
+            may_offload=options.splits,
+        )
+        while True:
+            program = Planner(graph, self._rows, request).choose()
+            more = program.spilled - sum(value.nbytes for value in graph.streamed) - context.spill(account.name).nbytes
+            if more > 0 and request.may_offload and more > (outside := room_outside(account.backend.gpu)).free:
+                self._lacks_room_outside = explanations.lacks_room_outside(more, outside)
+                request = replace(request, may_offload=False)
+                continue
+            is_parted = any(stage.sizes for stage in program.stages)
+            statuses = context.judge(graph, {v: direct[v] for v in (direct if is_parted else program.setting.adding)})
+            by_hand = {value.origin for value, status in statuses.items() if status is not Status.SOUND}
+            if by_hand <= request.setting.by_hand:
+                return program
+            request = replace(request, setting=replace(request.setting, by_hand=by_hand | request.setting.by_hand))
+
+    def choice(self, has_died: bool) -> Choice:
+        program, budget, graph, batches = self._program, self._budget, self._graph, self._rows.batches
+        self._refuse_if_too_large()
+        if program.setting.backend.gpu:
+            workspaces.confine(program, self._room)
+        whole = schedule(graph, [Whole(graph.nodes)], replace(program.setting, offloaded=frozenset())).need
+        is_asked = self._options.recompute is True and self._is_training
+        why = explanations.reason(program, whole, budget, bool(self.fixed), is_asked, self._has_failed, has_died)
+        stages, largest = tuple(explanations.stages_of(program)), explanations.largest_whole(program)
+        plans = {
+            number: Plan(
+                explanations.sizes_of(program, batch, list(batches.values())),
+                program.recomputes,
+                budget.taken + program.need,
+                budget.total,
+                why,
+                self._snapshot.invocations[number].name,
+                stages,
+                largest,
+                not program.splits_batchnorm,
+            )
+            for number, batch in batches.items()
+        }
+        operators, warnings = [call.op for call in self._snapshot.calls], list(self._warnings(plans, whole))
+        return Choice(program, operators, self._room, self._context.version, plans, warnings, bool(self.fixed))
+
+    def _refuse_if_too_large(self) -> None:
+        """Prediction, and memory that is not the trained nets' own, may pass the user's limit with a warning."""
+        budget, options = self._budget, self._options
+        if self.fits or self.fixed:
+            return
+        is_fitted = any(each.fitting is not None for each in self._snapshot.invocations)
+        breaks_limit = self._is_training and is_fitted and self.excess > budget.incidental
+        if breaks_limit or budget.present + self._program.need > budget.capacity + budget.reserve:
+            batch = next(iter(self._rows.batches.values()), 1)
+            remedy = self._lacks_room_outside or _other_remedy(options, self._rows)
+            raise explanations.nothing_fits(self._program, budget, batch, remedy)
+
+    def _warnings(self, plans: dict[int, Plan], whole: int) -> Iterator[tuple[str, str]]:
+        program, budget = self._program, self._budget
+        if not self.fits and (not self.fixed or budget.limit):
+            yield "exceeded", explanations.exceeded(program, budget)
+        if program.splits_batchnorm and self._options.batchnorm == "auto" and plans:
+            plan = min(plans.values(), key=lambda each: each.micro_batch)
+            text = explanations.live_batchnorm(plan.micro_batch, plan.batch, bool(self.fixed), budget, whole)
+            yield "batchnorm", text + self._lacks_room_outside
+        as_traced = replace(program, graph=self._graph)
+        is_for_batchnorm = self._is_training and self._has_batchnorm and not program.splits_batchnorm
+        if is_for_batchnorm and (program.is_layer_by_layer or program.demand.moved):
+            if explanations.slowdown(as_traced) > _NOTABLY_SLOW:
+                yield "slow", explanations.is_slow(as_traced)
+
+
+def _other_remedy(options: Options, rows: Assignment) -> str:
+    if not options.splits:
+        return " Or use autofit.Trainer, which also splits the batch."
+    if options.batchnorm == "exact" and any(map(is_live, rows.splits)):
+        return f" Or pass {explanations.option('batchnorm', 'per_micro_batch')}, which changes the gradient."
+    return ""
