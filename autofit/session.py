@@ -164,5 +164,10 @@ def _after_fork() -> None:
         untraced().__enter__()
 
 
+def _at_exit() -> None:
+    if _session is not None:
+        _session.context.journal.close()
+
+
 os.register_at_fork(after_in_child=_after_fork)
-atexit.register(lambda: _session and _session.context.journal.close())
+atexit.register(_at_exit)

@@ -127,7 +127,7 @@ def test_live_batchnorm_is_a_problem():
 
 def test_a_net_in_which_nothing_splits_is_a_problem():
     net = ready(lambda: Scaled(lambda F, w: w))
-    net.hybrid_forward = lambda F, x, w: F.linalg.gemm2(F.linalg.potrf(x), w)
+    net.hybrid_forward = lambda F, x, w: F.linalg.trmm(F.linalg.potrf(x), w)
     report = autofit.verify(net, nd.eye(4))
     assert "must run whole" in report.split_problem and report.rows[0].split_error is None
 
@@ -144,7 +144,7 @@ def test_parts_that_give_another_gradient_are_a_problem():
 
 
 def test_time_major_rows_and_an_unused_layer():
-    net = ready(lambda: rnn.LSTM(4))
+    net = ready(lambda: rnn.LSTM(4, input_size=5))
     net.spare = nn.Dense(2)
     net.spare.initialize()
     report = autofit.verify(net, numbers(3, 6, 5), batch_axis=1)

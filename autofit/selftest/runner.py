@@ -9,18 +9,27 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Mapping, NamedTuple
 
 from ..errors import UsageError
 
 DEVICE = "device"  # not a check: says what the checks will run on
 
 
+class Verdict(NamedTuple):
+    """What a check's process reports."""
+
+    passed: bool | None  # None if it does not apply to this machine
+    text: str  # what was measured, or what went wrong
+    figures: Mapping[str, float] = {}  # in bytes and seconds
+
+
 class Outcome(NamedTuple):
     name: str
-    passed: bool
-    text: str  # what was measured, or what went wrong
+    passed: bool | None
+    text: str
     output: str  # all that the process has printed
+    figures: Mapping[str, float] = {}
 
 
 def _command(name: str, gpu: int | None, verdict: Path) -> list[str]:
@@ -52,10 +61,10 @@ def run_check(name: str, gpu: int | None, seconds: float) -> Outcome:
         output = done.stdout.decode(errors="replace")
         if not verdict.exists():
             return Outcome(name, False, f"Its process {_ending(done.returncode)}.", output)
-        passed, text = json.loads(verdict.read_text())
+        passed, text, figures = Verdict(*json.loads(verdict.read_text()))
         if done.returncode:
             return Outcome(name, False, f"{text}\nThen its process {_ending(done.returncode)}.", output)
-        return Outcome(name, passed, text, output)
+        return Outcome(name, passed, text, output, figures)
 
 
 def describe_device(gpu: int | None, seconds: float) -> str:

@@ -31,6 +31,16 @@ def convolutional(live_batchnorm: bool = False) -> gluon.Block:
     return stack(stage(), stage(), stage(), nn.GlobalAvgPool2D(), nn.Dense(_CLASSES))
 
 
+def deep(live_batchnorm: bool) -> gluon.Block:
+    """With enough layers that each strategy is the best at some limit."""
+
+    def stage(kernel: int) -> gluon.Block:
+        convolution = nn.Conv2D(8, kernel, padding=kernel // 2, use_bias=False)
+        return stack(convolution, nn.BatchNorm(use_global_stats=not live_batchnorm), nn.Activation("tanh"))
+
+    return stack(*map(stage, (3, 1, 1) * 4), nn.GlobalAvgPool2D(), nn.Dense(_CLASSES))
+
+
 def dense() -> gluon.Block:
     return stack(nn.Dense(32, "tanh"), nn.LayerNorm(), nn.Dense(32, "tanh"), nn.Dense(_CLASSES))
 
@@ -60,17 +70,17 @@ class Workload(NamedTuple):
         net(x[:2]).wait_to_read()
         return Workload(in_mode(net, mode), x, y)
 
-    def _loss(self, x: nd.NDArray, y: nd.NDArray) -> nd.NDArray:
+    def loss(self, x: nd.NDArray, y: nd.NDArray) -> nd.NDArray:
         return -nd.pick(nd.log_softmax(self.net(x)), y)
 
     def gradients(self, trainer: Any = None, form: str = "loop") -> list[np.ndarray]:
         """Of one step, which a trainer also completes."""
         if form == "loop":
             with autograd.record():
-                loss = self._loss(self.x, self.y)
+                loss = self.loss(self.x, self.y)
             loss.backward()
         else:
-            trainer.forward_backward(self._loss, self.x, self.y)
+            trainer.forward_backward(self.loss, self.x, self.y)
         found = [param.grad().asnumpy() for param in self.net.collect_params().values() if param.grad_req != "null"]
         if trainer is not None:
             trainer.step(len(self.x))

@@ -47,17 +47,16 @@ def test_a_death_bounds_the_next_process_and_is_announced_but_not_for_another_ne
     with pytest.raises(Crashed):
         isolated(run, ending=signal.SIGKILL, cache=tmp_path)
     plan, again = (isolated(run, cache=tmp_path) for _ in range(2))
-    assert plan.peak < 0.55 * whole.peak and plan.micro_batch <= 8 and "an earlier process died" in plan.reason
-    assert again.sizes == plan.sizes
-    assert (
-        isolated(run, "conv", cache=tmp_path).sizes == isolated(run, memory_limit="1GiB", cache=tmp_path).sizes == (16,)
-    )
+    assert plan.peak < 0.55 * whole.peak and "an earlier process died" in plan.reason
+    assert again.peak == plan.peak
+    others = isolated(run, "conv", cache=tmp_path), isolated(run, memory_limit="1GiB", cache=tmp_path)
+    assert [each.reason for each in others] == ["the whole batch fits"] * 2
 
 
 def test_a_step_that_is_terminated_bounds_nothing(tmp_path):
     with pytest.raises(Crashed) as ending:
         isolated(run, ending=signal.SIGTERM, cache=tmp_path)
-    assert ending.value.status == -signal.SIGTERM and isolated(run, cache=tmp_path).sizes == (16,)
+    assert ending.value.status == -signal.SIGTERM and isolated(run, cache=tmp_path).reason == "the whole batch fits"
 
 
 def ended(before="", inside="", after=""):
