@@ -35,7 +35,7 @@ _WRITERS = {
 }
 
 
-class _Heads(list):  # type: ignore[type-arg]
+class _Heads(list):
     """Arrays on their way to the C function, whose handles have not been asked for."""
 
 
@@ -90,6 +90,8 @@ class Listener(Protocol):
     ) -> Any: ...
 
     def initialise(self, original: Original, param: Parameter) -> None: ...
+
+    def mark_variables(self, original: Original, variables: Any, gradients: Any, grad_reqs: Any = "write") -> None: ...
 
     def note_owner(self, array: NDArray, param: Parameter) -> None: ...
 
@@ -149,6 +151,8 @@ def listening(listener: Listener) -> Iterator[None]:
         (register, "_imperative_invoke", _through(listener.invoke)),
         (Parameter, "_finish_deferred_init", _through(listener.initialise)),
         (Parameter, "data", _through(data)),
+        (Parameter, "row_sparse_data", _through(data)),
+        (mx.autograd, "mark_variables", _through(listener.mark_variables)),
         (mx.autograd, "_parse_head", lambda _: _parse_head),
         (_LIB, "MXAutogradBackwardEx", lambda _: backward),
         (_LIB, "MXAutogradMarkVariables", _after(lambda *_: listener.before_marking())),

@@ -7,18 +7,26 @@ from typing import Any, Callable, Sequence
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
-from ..errors import SplitError
+from ..devices import recovery
+from ..errors import SplitError, UsageError
 from ..execution.machine import record_once
 from ..graph.nodes import Operator
 from ..internals import graphs, native, nesting
 from ..internals.arrays import spec_of, unallocated
 from ..tracing.tape import Call, State, Tensor
-from ..tracing.tracer import untraced
+from ..tracing.threads import untraced
 from .runner import Runner
 
 
 def expose(runner: Runner, tensor: Tensor) -> NDArray:
     if tensor.is_leaf:
+        return tensor.array
+    if recovery.is_an_operators_thread():  # the script's thread may hold the lock, and be waiting for this one
+        if tensor.data is None:
+            raise UsageError(
+                "A custom operator or an autograd.Function has reached for an array of this step that has not been "
+                "computed. Pass it as an input, or keep it in an attribute of the Function."
+            )
         return tensor.array
     with runner.working():
         if tensor.is_planned:

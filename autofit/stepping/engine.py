@@ -22,7 +22,7 @@ from ..internals.arrays import computing_device
 from ..internals.hooks import BackwardRequest, Original
 from ..tracing.tape import Call, Invocation, State, Tensor, calls_behind
 from ..tracing.templates import expand, facts_of
-from ..tracing.tracer import untraced
+from ..tracing.threads import untraced
 from ..tracing.writes import preserve
 from . import backward, barriers, explanations
 from .context import Context
@@ -125,6 +125,8 @@ class Engine:
     # Values and gradients
 
     def read(self, tensor: Tensor) -> np.ndarray:
+        if recovery.is_an_operators_thread():
+            return self.expose(tensor).asnumpy()
         with self._runner.working():
             if not tensor.is_planned:
                 found: list[np.ndarray] = []
@@ -139,7 +141,7 @@ class Engine:
             if tensor.data is None or not tensor.is_planned:
                 self._runner.take_back()
                 budget = self.context.books.budget(computing_device(tensor.spec.device))
-                if tensor.spec.nbytes > _STREAMED_SHARE * budget.total and _base_of(tensor).data is None:
+                if tensor.spec.nbytes > _STREAMED_SHARE * budget.total and tensor.base.data is None:
                     return self.planned.run([tensor], is_streamed=True)
             return self._runner.compute(tensor).asnumpy()
 
@@ -265,9 +267,3 @@ class Engine:
             for tensor in self.tape.stored:
                 if tensor.is_leaf and tensor.readers and tensor.rewritten is None:
                     preserve(self.tape, tensor)
-
-
-def _base_of(tensor: Tensor) -> Tensor:
-    while tensor.producer is not None and tensor.producer.is_view:
-        tensor = tensor.producer.inputs[0]
-    return tensor

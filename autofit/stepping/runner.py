@@ -15,7 +15,7 @@ from ..devices.recovery import AllocationFailed
 from ..internals import casts, invoking
 from ..tracing.tape import Tensor
 from ..tracing.templates import expand, facts_of
-from ..tracing.tracer import untraced
+from ..tracing.threads import untraced
 from ..tracing.writes import protect
 from .as_written import AsWritten
 from .context import Context

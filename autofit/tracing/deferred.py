@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple
 
 import mxnet as mx
 import numpy as np
@@ -23,9 +23,9 @@ from ..internals.hooks import BackwardRequest
 from .tape import Tensor
 
 if TYPE_CHECKING:
-    from .tracer import Tracer
+    from mxnet.ndarray import NDArray as _Array
 
-    _Array = NDArray
+    from .tracer import Tracer
 else:
     _Array = object  # an object can change its class only if the real one is the deferred one's sole array base
 
@@ -108,6 +108,18 @@ def become_real(array: NDArray, like: NDArray) -> None:
     _aliases.pop(id(array), None)
 
 
+def as_variable(array: NDArray, mark: Callable[[NDArray], None]) -> None:
+    """Makes the array real, and marks it. The calls that have read it keep their place in the graph."""
+    alias = alias_of(array)
+    source = alias.cell.tensor.source if alias is not None and _stands_for_a_real_array(alias) else None
+    if source is not None:
+        mark(source)
+        return become_real(array, source)
+    if alias is not None:
+        become_real(array, alias.tracer.engine.expose(alias.tensor))
+    return mark(array)
+
+
 def become_deferred(array: NDArray, alias: Alias) -> NDArray:
     """Returns a real array in its place."""
     real = NDArray(array.handle)
@@ -143,7 +155,7 @@ class _Deferring(_Array, metaclass=_PassesForReal):
     __slots__ = ()
     real_class = NDArray
 
-    __class__ = property(lambda self: type(self).real_class)  # type: ignore[assignment]
+    __class__ = property(lambda self: type(self).real_class)
     shape = property(lambda self: _aliases[id(self)].spec.shape)
     context = ctx = property(lambda self: context_of(_aliases[id(self)].spec.device))
     stype = "default"
@@ -185,13 +197,8 @@ class _Deferring(_Array, metaclass=_PassesForReal):
 
     @_or_real
     def attach_grad(self, alias: Alias, *args: Any, **options: Any) -> None:
-        source = alias.cell.tensor.source if _stands_for_a_real_array(alias) else None
-        if source is not None:
-            source.attach_grad(*args, **options)
-        become_real(self, alias.tracer.engine.expose(alias.tensor) if source is None else source)
-        if source is None:
-            with mx.autograd.pause():
-                self.attach_grad(*args, **options)
+        with mx.autograd.pause():
+            as_variable(self, lambda real: real.attach_grad(*args, **options))
 
     @_or_real
     def backward(self, alias: Alias, out_grad: Any = None, retain_graph: bool = False, train_mode: bool = True) -> None:
@@ -272,7 +279,7 @@ class Deferred(_Deferring, NDArray):
     @_or_real
     def _slice(self, alias: Alias, start: int | None, stop: int | None) -> NDArray:
         start, stop, _ = _get_index_range(start, stop, self.shape[0])
-        if not 0 <= start < stop <= self.shape[0]:  # type: ignore[operator]
+        if not 0 <= start < stop <= self.shape[0]:
             return alias.tracer.barrier("slice", lambda real: real._slice(start, stop), [self])
         return _sliced(self, alias, [slice(start, stop)])
 

@@ -41,6 +41,7 @@ class Tensor:
     in_graph = False  # backward reaches some variable from here, if only with zeros
     is_named = False  # the script has it
     is_held = False  # the script has it, or a view of it
+    is_saved = False  # a backward pass may read it, or a view of it
     readers = 0  # living calls
     waiting = 0  # pending calls
     param: Parameter | None = None
@@ -71,6 +72,14 @@ class Tensor:
         """The script's array, with its place in MXNet's own graph."""
         assert self.data is not None
         return self.data if self.rewritten is None else self.rewritten
+
+    @property
+    def base(self) -> Tensor:
+        """What it is a view of, or itself."""
+        tensor = self
+        while tensor.producer is not None and tensor.producer.is_view:
+            tensor = tensor.producer.inputs[0]
+        return tensor
 
     def release(self) -> None:
         """Frees what plain Gluon would have freed by now."""
@@ -198,6 +207,7 @@ class Tape:
 
     def forget_leaves(self) -> None:
         """Later calls take arrays anew, as they are by then."""
+        self.breaks += 1
         self._leaves.clear()
 
     def store(self, tensor: Tensor, data: NDArray) -> None:
@@ -263,7 +273,6 @@ class Tape:
     def detach(self) -> None:
         """Takes back all that has run as written, and leaves that and all that is pending to the planner."""
         run, pending, self.pending, self.is_mixed = self.run, self.pending, [], False
-        self.breaks += 1
         for call in reversed(run):
             if call.undo is not None:
                 call.undo()

@@ -35,7 +35,7 @@ def outputs_of(op: Operator, inputs: tuple[Spec, ...], is_numpy_style: bool) -> 
     if len(devices) != 1 or not _takes(op, inputs):
         return None
     found = invoking.infer(invoking.symbol_of(op, len(inputs)), {str(at): spec[:2] for at, spec in enumerate(inputs)})
-    return found and [Spec(*each, next(iter(devices))) for each in found]  # type: ignore[return-value]
+    return [Spec(*each, next(iter(devices))) for each in found] if found else None
 
 
 class _Step(NamedTuple):
@@ -95,7 +95,8 @@ class Template:
 
     def _flows(self, inputs: tuple[bool, ...]) -> list[bool]:
         """For each step, whether its outputs require a gradient, if these inputs do."""
-        given, found = iter(inputs), []
+        given = iter(inputs)
+        found: list[bool] = []
         for op, sources, _ in self.steps:
             passed = (found[number] and traits.passes_gradient(op, at) for at, (number, _) in enumerate(sources))  # type: ignore[arg-type]
             found.append(next(given) if op is None else any(passed))
@@ -151,7 +152,8 @@ def expand(call: Call) -> Sequence[Call]:
     if call.inner:
         return call.inner
     _, template, specs, flows = call.body
-    given, made, inner = iter(call.inputs), [], []
+    given, made = iter(call.inputs), []
+    inner: list[Call] = []
 
     def add(op: Operator, inputs: list[Tensor], outputs: Sequence[Tensor | None], its_specs: Any, name: str) -> None:
         each = Call(op, inputs, call.recording, call.training)
@@ -173,8 +175,8 @@ def expand(call: Call) -> Sequence[Call]:
         for tensor in made[-1]:
             tensor.requires_grad = flow
         add(op, [made[number][index] for number, index in sources], made[-1], its_specs, name)
-    for tensor, (number, index) in zip(call.outputs, template.heads):
-        if tensor is not None and tensor.call is call:
-            add(OUTPUT, [made[number][index]], [tensor], [tensor.spec], call.block)
+    for output, (number, index) in zip(call.outputs, template.heads):
+        if output is not None and output.call is call:
+            add(OUTPUT, [made[number][index]], [output], [output.spec], call.block)
     call.inner = inner
     return inner

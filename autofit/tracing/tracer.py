@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
+import inspect
+import itertools
 import os
-import re
 import sys
-import threading
 import weakref
-from typing import Any, Callable, Iterable, Iterator, NamedTuple, Protocol, Sequence
+from typing import Any, Callable, Iterable, Iterator, Protocol, Sequence
 
 import mxnet as mx
 import numpy as np
@@ -24,18 +23,18 @@ from mxnet.ndarray import NDArray
 from ..errors import UsageError
 from ..graph import traits
 from ..graph.graph import INFERRED
-from ..graph.nodes import Operator, Shape, Spec
-from ..internals import blocks, casts, graphs, hooks, invoking, native, nesting
-from ..internals.arrays import spec_of
+from ..graph.nodes import Operator, Spec
+from ..internals import blocks, casts, hooks, native, nesting
 from ..internals.hooks import BackwardRequest, Original
-from . import arguments
-from .deferred import SAME, Alias, Cell, View, alias_of, become_deferred, deferred
+from . import arguments, operators
+from .deferred import SAME, Alias, Cell, View, alias_of, as_variable, deferred
 from .snapshots import plan_key
-from .tape import Call, Invocation, State, Tape, Tensor
-from .templates import Body, Template, outputs_of
+from .tape import Call, Invocation, Tape, Tensor
+from .templates import Body, Template
+from .threads import Argument, is_inside_a_block, thread, untraced
 
-_GROWS = re.compile(r"one_hot|broadcast_\w+|tile|repeat|(batch_)?dot")  # may make much of little
-_LARGE = 1 << 20  # bytes
+__all__ = ["Tracer", "is_inside_a_block", "untraced"]
+
 _LIBRARIES = (os.path.dirname(mx.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _FUNCTION = "forward_backward"
 _COMPILED = Operator("CachedOp")
@@ -79,86 +78,28 @@ class Engine(Protocol):
     def distrust(self, param: Parameter) -> None: ...
 
 
-class _Entry(NamedTuple):
-    """Of the call that a thread is in: an argument that has the batch's rows."""
-
-    invocation: Invocation
-    axis: int
-    shape: Shape
-    breaks: int  # the tape's, when the call began
-
-    def has_rows_of(self, shape: Shape) -> bool:
-        axis = 0 if self.axis == INFERRED else self.axis
-        return shape[axis : axis + 1] == self.shape[axis : axis + 1]
-
-
-class _Thread(threading.local):
-    is_off = False
-    is_open = False  # a block has been traced since the last backward pass
-    blocks: tuple[str, ...] = ()
-    fitting: Any = None
-    entry: _Entry | None = None
-    step = -1
-    prefix = 0
-
-    def __init__(self) -> None:
-        self.sparse: dict[int, NDArray] = {}
-        # Custom operators, and `autograd.Function.backward`, run on threads that MXNet has made.
-        self.is_off = type(threading.current_thread()).__name__ == "_DummyThread"
-
-
-_thread = _Thread()
-
-
-class untraced:
-    """Inside, this thread's calls run as in plain Gluon."""
-
-    def __enter__(self) -> None:
-        self._was_off, _thread.is_off = _thread.is_off, True
-
-    def __exit__(self, *exception: object) -> None:
-        _thread.is_off = self._was_off
-
-
-def is_inside_a_block() -> bool:
-    return bool(_thread.blocks)
-
-
-class _Known(NamedTuple):
-    op: Operator
-    shaping: Operator  # the same for all that differ only in a number
-    key: int
-    written: slice
-    is_barrier: bool
-
-
-@functools.lru_cache(maxsize=4096)
-def _known(handle: int, keys: tuple[str, ...], values: tuple[str, ...]) -> _Known:
-    op = Operator(invoking.operator_name(handle), dict(zip(keys, values)))
-    shaping = op
-    if "scalar" in op.attrs and op.attrs["scalar"] != "1":
-        shaping = _known(handle, keys, tuple("1" if key == "scalar" else each for key, each in zip(keys, values))).op
-    written = traits.written_inputs(op)
-    is_barrier = traits.is_opaque(op) or (written != slice(0) and op.name not in traits.BATCHNORMS)
-    return _Known(op, shaping, hash(plan_key(op)), written, is_barrier)
-
-
 def _script_line() -> tuple[Any, int] | None:
+    """By their modules' files, since MXNet generates its operators' functions from strings."""
     frame: Any = sys._getframe(2)
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame is not None and frame.f_globals.get("__file__", "").startswith(_LIBRARIES):
         frame = frame.f_back
     return frame and (frame.f_code, frame.f_lineno)
 
 
-def _device_of(op: Operator, arrays: Sequence[NDArray], out: Any) -> str | None:
-    array = arrays[0] if arrays else out
-    return str(array.context) if isinstance(array, NDArray) else op.attrs.get("ctx")
+def _within_reach(function: Any) -> list[Any]:
+    """What the backward method of an `autograd.Function` can name."""
+    found = list(vars(function).values())
+    with contextlib.suppress(TypeError, ValueError):  # it is no Python function, or a name is not bound yet
+        names = inspect.getclosurevars(function.backward)
+        found += [*names.nonlocals.values(), *names.globals.values()]
+    return found
 
 
 class Tracer:
     def __init__(self, tape: Tape, engine: Engine) -> None:
         self.tape, self.engine = tape, engine
         self._templates: weakref.WeakKeyDictionary[HybridBlock, Template] = weakref.WeakKeyDictionary()
+        self._functions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # recorded ones
 
     def tensor_of(self, array: NDArray) -> Tensor:
         alias = alias_of(array)
@@ -168,36 +109,38 @@ class Tracer:
 
     def _add(self, call: Call, specs: Sequence[Spec], flows: Iterable[bool], key: int) -> list[Tensor]:
         tensors, inputs = [Tensor(spec) for spec in specs], call.inputs
-        in_graph = call.recording and any([tensor.in_graph for tensor in inputs])
+        in_graph = call.recording and any(tensor.in_graph for tensor in inputs)
         for tensor, flow in zip(tensors, flows):
             tensor.call, tensor.producer, tensor.is_named = call, None if call.body else call, True
             tensor.in_graph, tensor.requires_grad = in_graph, in_graph and flow
+        for tensor in inputs if in_graph and not call.is_view else ():
+            tensor.base.is_saved = True
         call.set_outputs(tensors, specs)
-        call.block, call.line = _thread.blocks[-1] if _thread.blocks else "", _script_line()
+        call.block, call.line = thread.blocks[-1] if thread.blocks else "", _script_line()
         with self.engine.lock:
-            if _thread.step != self.tape.step:
-                _thread.step, _thread.prefix = self.tape.step, len(self.tape.run)
+            if thread.step != self.tape.step:
+                thread.step, thread.prefix = self.tape.step, len(self.tape.run)
             about = [(tensor.spec, tensor.requires_grad, tensor.grad_req) for tensor in inputs]
-            call.prefix = _thread.prefix = hash((_thread.prefix, key, call.recording, call.training, *about))
+            call.prefix = thread.prefix = hash((thread.prefix, key, call.recording, call.training, *about))
             self.tape.add(call)
             self.engine.noted(call)
         return tensors
 
-    def _note(
+    def note_tensors(
         self, op: Operator, inputs: Sequence[Tensor], specs: Sequence[Spec], key: int | None = None
     ) -> list[Tensor]:
         call = Call(op, inputs, mx.autograd.is_recording(), mx.autograd.is_training())
         call.is_random = traits.is_random(op, call.training)
-        flow = any([tensor.requires_grad and traits.passes_gradient(op, at) for at, tensor in enumerate(inputs)])
+        flow = any(tensor.requires_grad and traits.passes_gradient(op, at) for at, tensor in enumerate(inputs))
         return self._add(call, specs, [flow] * len(specs), hash(plan_key(op)) if key is None else key)
 
-    def _named(self, tensors: Sequence[Tensor], is_numpy_style: bool) -> list[NDArray]:
+    def named(self, tensors: Sequence[Tensor], is_numpy_style: bool) -> list[NDArray]:
         return [deferred(Alias(self, Cell(tensor), tensor), is_numpy_style) for tensor in tensors]
 
     def note(
         self, op: Operator, arrays: Sequence[NDArray], specs: Sequence[Spec], is_numpy_style: bool = False
     ) -> list[NDArray]:
-        return self._named(self._note(op, list(map(self.tensor_of, arrays)), specs), is_numpy_style)
+        return self.named(self.note_tensors(op, list(map(self.tensor_of, arrays)), specs), is_numpy_style)
 
     def note_view(self, base: Tensor, view: View) -> Tensor:
         call = Call(view.op, [base], view.recording, mx.autograd.is_training())
@@ -229,12 +172,12 @@ class Tracer:
         result, call = self.engine.run_barrier(Operator(name), in_style, list(map(self.tensor_of, arrays)))
         if call is None:
             return result
-        call.block, call.line = _thread.blocks[-1] if _thread.blocks else "", _script_line()
+        call.block, call.line = thread.blocks[-1] if thread.blocks else "", _script_line()
         tensors = iter(call.result.tensors)
         call.result.tensors = ()
         return nesting.mapped(
             lambda each: (
-                self._named([next(tensors)], isinstance(each, mx.np.ndarray))[0] if isinstance(each, NDArray) else each
+                self.named([next(tensors)], isinstance(each, mx.np.ndarray))[0] if isinstance(each, NDArray) else each
             ),
             result,
         )
@@ -242,16 +185,16 @@ class Tracer:
     # Blocks
 
     def call_block(self, original: Original, block: Block, *args: Any) -> Any:
-        if _thread.is_off:
+        if thread.is_off:
             return original(block, *args)
         return self.enter(block, args, functools.partial(original, block))
 
     def enter(self, block: Block, args: tuple[Any, ...], run: Callable[..., Any]) -> Any:
-        fitting = self.engine.covers(block, args, not _thread.blocks) if _thread.fitting is None else None
-        if not fitting and not _thread.blocks:
+        fitting = self.engine.covers(block, args, not thread.blocks) if thread.fitting is None else None
+        if not fitting and not thread.blocks:
             return run(*args)
         is_net = fitting not in (None, True) and fitting.net is block
-        batch_axis = fitting.options.batch_axis if is_net else None
+        batch_axis = fitting.options.batch_axis if fitting and is_net else None
         if fitting is True and (default := self.engine.default_batch_axis()) is not None:
             batch_axis = default if arguments.matches(default, args) else None
         return self._inside(block.name, block, fitting, args, run, batch_axis)
@@ -263,12 +206,12 @@ class Tracer:
     def _inside(
         self, name: str, block: Block, fitting: Any, args: Any, run: Callable[..., Any], batch_axis: Any
     ) -> Any:
-        outer, outer_fitting, outer_entry = _thread.blocks, _thread.fitting, _thread.entry
+        outer, outer_fitting, outer_entry = thread.blocks, thread.fitting, thread.entry
         arrays = [each for each in nesting.leaves(args) if isinstance(each, NDArray)] if fitting else []
         own = None if fitting is True or not arrays else fitting
         if arrays:
             args = self._begin(block, own, args, arrays, batch_axis)
-        _thread.blocks, _thread.fitting = (*outer, name), own or outer_fitting
+        thread.blocks, thread.fitting = (*outer, name), own or outer_fitting
         try:
             result = run(*args)
         except mx.MXNetError as error:
@@ -277,9 +220,9 @@ class Tracer:
                 raise
             raise blamed from None
         finally:
-            _thread.blocks, _thread.fitting, _thread.entry = outer, outer_fitting, outer_entry
+            thread.blocks, thread.fitting, thread.entry = outer, outer_fitting, outer_entry
             if not outer:
-                _thread.sparse = {}
+                thread.sparse = {}
         if not outer:
             self.engine.end_call()
         return result
@@ -295,33 +238,33 @@ class Tracer:
             fitting is not None and fitting.net is block,
         )
         invocation = Invocation(name, fitting, mx.autograd.is_recording(), is_net)
-        if not _thread.blocks:
+        if not thread.blocks:
             self.engine.begin_call(block, invocation, str(arrays[0].context))
         if invocation.recording and fitting is not None:
             fitting.note_training_call(is_net)
-        _thread.is_open = True
+        thread.is_open = True
         entries = ((axis, array.shape) for array, axis in zip(arrays, axes) if axis is not None)
-        _thread.entry = next((_Entry(invocation, *each, self.tape.breaks) for each in entries), None)
+        thread.entry = next((Argument(invocation, *each, self.tape.breaks) for each in entries), None)
         wrapped: dict[int, NDArray] = {}
         for array, axis in zip(arrays, axes):
             if id(array) not in wrapped and 0 not in array.shape:
                 wrapped[id(array)] = self.view(array, View(SAME, array.shape, True, (invocation, axis)))
         # A sparse array keeps its class, so its entry is looked up when an operator reads it.
-        _thread.sparse = {
+        thread.sparse = {
             id(array): wrapped.pop(id(array)) for array in arrays if array.stype != "default" and id(array) in wrapped
         }
         return nesting.mapped(lambda each: wrapped.get(id(each), each), args)
 
     def call_hybridized(self, original: Original, block: HybridBlock, *args: Any) -> Any:
-        if _thread.is_off:
+        if thread.is_off:
             return original(block, *args)
 
         def run(*args: Any) -> Any:
-            if not _thread.blocks and not any(map(alias_of, nesting.leaves(args))):
+            if not thread.blocks and not any(map(alias_of, nesting.leaves(args))):
                 return original(block, *args)
             return blocks.call_rerouted(original, block, args, functools.partial(self._note_compiled, block))
 
-        return run(*args) if _thread.blocks else self.enter(block, args, run)
+        return run(*args) if thread.blocks else self.enter(block, args, run)
 
     def _note_compiled(self, block: HybridBlock, compiled: Any, symbol: mx.sym.Symbol, *arrays: NDArray) -> Any:
         template = self._templates.get(block)
@@ -331,7 +274,7 @@ class Tracer:
             or template.is_static != blocks.allocates_statically([block])
         ):
             template = self._templates[block] = Template(symbol, blocks.allocates_statically([block]))
-        inputs = list(map(self._input, arrays))
+        inputs = list(map(self.input_of, arrays))
         specs = template.layout(tuple([tensor.spec for tensor in inputs]))
         if specs is None:
             self.engine.before_draw()
@@ -341,13 +284,13 @@ class Tracer:
         call.body, call.is_random = Body(compiled, template, specs, flows), template.facts[call.training].is_random
         heads = template.heads
         made = self._add(call, [specs[n][i] for n, i in heads], [flows[n] for n, _ in heads], template.key)
-        results = self._named(made, template.is_numpy_style)
+        results = self.named(made, template.is_numpy_style)
         return results if len(results) > 1 else results[0]
 
-    def _input(self, array: NDArray) -> Tensor:
-        if not _thread.blocks:
+    def input_of(self, array: NDArray) -> Tensor:
+        if not thread.blocks:
             return self.tensor_of(array)
-        tensor, entry = self.tensor_of(_thread.sparse.get(id(array), array)), _thread.entry
+        tensor, entry = self.tensor_of(thread.sparse.get(id(array), array)), thread.entry
         is_loose = entry is not None and entry.breaks != self.tape.breaks and tensor.is_leaf and tensor.param is None
         if entry is not None and is_loose and entry.has_rows_of(tensor.spec.shape):
             # What follows a barrier must still be known as this call's, with its options and its rows.
@@ -355,7 +298,7 @@ class Tracer:
         return tensor
 
     def call_compiled(self, original: Original, compiled: Any, *arrays: NDArray, **options: Any) -> Any:
-        if _thread.is_off:
+        if thread.is_off:
             return original(compiled, *arrays, **options)
         self.engine.before_draw()
         self.before_write(None if options.get("out") is not None else ())
@@ -364,11 +307,10 @@ class Tracer:
         return self.barrier(_COMPILED.name, functools.partial(original, compiled, **options), arrays)
 
     def call_function(self, original: Original, function: Any, *arrays: NDArray) -> Any:
-        if _thread.is_off:
+        if thread.is_off:
             return original(function, *arrays)
-        for each in nesting.leaves(vars(function)):  # its backward runs on a thread that cannot compute them
-            if (alias := alias_of(each)) is not None:
-                self.engine.expose(alias.tensor)
+        if mx.autograd.is_recording():
+            self._functions[id(function)] = function
         given = list(arrays)
         for at, array in enumerate(arrays if mx.autograd.is_recording() else ()):
             if (param := self.tape.param_of(array)) is not None and param.grad_req != "null":
@@ -380,124 +322,55 @@ class Tracer:
         with untraced():
             return original(function, *given)
 
-    # Operators
-
-    def invoke(
-        self, original: Original, handle: int, arrays: Any, keys: Any, values: Any, out: Any, *flags: bool
-    ) -> Any:
-        if _thread.is_off:
-            return original(handle, arrays, keys, values, out, *flags)
-        known = _known(handle, tuple(keys), tuple(map(str, values)))
-        is_deferred = any([alias_of(array) is not None or id(array) in _thread.sparse for array in arrays])
-
-        def at_once(*given: NDArray, out: Any = out) -> Any:
-            return original(handle, given, keys, values, out, *flags)
-
-        training = mx.autograd.is_training()
-        is_barrier = known.is_barrier or traits.samples(known.op, training)
-        if not is_barrier and (is_deferred or (out is None and _thread.is_open and self._joins(known.op, arrays))):
-            inputs = list(map(self._input, arrays))
-            given = tuple([each.spec for each in inputs])
-            specs = (
-                list(given) if known.op.name == "_copyto" else outputs_of(known.shaping, given, mx.util.is_np_shape())
-            )
-            if specs is not None:
-                if out is not None:
-                    return self._assign(known, inputs, specs, out, lambda: at_once(*arrays))
-                if is_deferred or mx.autograd.is_recording() or specs[0].nbytes >= _LARGE:
-                    made = self._named(self._note(known.op, inputs, specs, known.key), flags[0])
-                    return made if len(made) > 1 or any(flags[1:]) else made[0]
-        if traits.is_random(known.op, training) or known.is_barrier:
-            self.engine.before_draw(None if known.is_barrier else _device_of(known.op, arrays, out))
-        # A custom operator may keep state in any real array, but a step's own values are only its data.
-        state = [array for array in arrays[known.written] if known.op.name != "Custom" or alias_of(array) is None]
-        targets = [*state, *([out] if isinstance(out, NDArray) else out or ())]
-        if targets:
-            self.before_write([array.handle.value for array in targets])
-        if is_deferred and out is None:
-            return self.barrier(known.op.name, at_once, arrays)
-        return at_once(*arrays)
-
-    def _joins(self, op: Operator, arrays: Sequence[NDArray]) -> bool:
-        """Whether an operator on real arrays belongs to the step: it passes a gradient, or may be large."""
-        if mx.autograd.is_recording() and any([native.graph_node(array).address for array in arrays]):
-            return any([self.tape.param_of(array) is not None or graphs.takes_gradient(array) for array in arrays])
-        return (
-            bool(arrays and _GROWS.fullmatch(op.name)) and sum(math.prod(array.shape) for array in arrays) * 16 < _LARGE
-        )
-
-    def _assign(
-        self, known: _Known, inputs: list[Tensor], specs: Sequence[Spec], out: Any, at_once: Callable[[], Any]
-    ) -> Any:
-        """An operator with `out`, of which some input is deferred."""
-        outs = [out] if isinstance(out, NDArray) else list(out)
-        alias, recording = alias_of(outs[0]), mx.autograd.is_recording()
-        op = Operator("_copy") if known.op.name == "_copyto" else known.op
-        if alias is not None and not alias.path and [alias.spec] == specs and len(outs) == 1 and not recording:
-            old = alias.tensor
-            is_detached = old.call is None or old.call.state is State.DETACHED
-            if not old.in_graph and (old.data is None if is_detached else not alias.cell.has_views):
-                old.successor = self._note(op, inputs, specs)[
-                    0
-                ]  # nothing real shares its memory, so it is just renamed
-                alias.tensor.is_named, old.successor = True, None
-                old.release()
-                return out
-        if recording and any(each.tensor.in_graph for each in map(alias_of, outs) if each):
-            raise mx.MXNetError(
-                "Inplace operations (+=, -=, x[:]=, etc) are not supported when recording with autograd."
-            )
-        for tensor in inputs:
-            self.engine.expose(tensor)
-        self.before_write([array.handle.value for array in outs])
-        if not (recording and any(tensor.requires_grad and not tensor.is_leaf for tensor in inputs)):
-            return at_once()
-        # MXNet would record the arrays that were written to, so from now on they stand for the operator's outputs.
-        with mx.autograd.pause(mx.autograd.is_training()):
-            at_once()
-        specs = [spec_of(array) for array in outs]
-        op = known.op if known.op.name == "_copyto" else op
-        for array, tensor in zip(outs, self._note(op, inputs, specs)):
-            with self.engine.lock:
-                self.tape.detach()
-            self.tape.store(tensor, become_deferred(array, Alias(self, Cell(tensor), tensor)))
-        return out
-
     # The rest
 
+    def invoke(self, original: Original, handle: int, *arguments: Any) -> Any:
+        return original(handle, *arguments) if thread.is_off else operators.invoke(self, original, handle, *arguments)
+
     def backward(self, request: BackwardRequest) -> None:
-        if _thread.is_off:
+        if thread.is_off:
             return request.run(request.heads, request.head_grads)
-        if _thread.blocks and _thread.blocks[0] is _FUNCTION and not request.variables:
+        if thread.blocks and thread.blocks[0] is _FUNCTION and not request.variables:
             raise UsageError("backward() was called inside forward_backward's function: return the loss instead.")
-        _thread.is_open = bool(_thread.blocks) or request.retain
+        thread.is_open = bool(thread.blocks) or request.retain
+        functions = list(self._functions.values())
+        for alias in filter(None, map(alias_of, nesting.leaves(list(map(_within_reach, functions))))):
+            self.engine.expose(alias.tensor)  # their backward runs on a thread that cannot compute it
         return self.engine.backward(request, list(map(self.tensor_of, request.heads)))
 
     def initialise(self, original: Original, param: Parameter) -> None:
-        if _thread.is_off or not _thread.blocks or not blocks.is_deferred(param):
+        if thread.is_off or not thread.blocks or not blocks.is_deferred(param):
             return original(param)
         return self.engine.initialise(original, param)
+
+    def mark_variables(self, original: Original, variables: Any, gradients: Any, grad_reqs: Any = "write") -> None:
+        if not any(map(alias_of, nesting.leaves(variables))):
+            return original(variables, gradients, grad_reqs)
+        requests = itertools.repeat(grad_reqs) if isinstance(grad_reqs, str) else grad_reqs
+        for array, gradient, request in zip(nesting.leaves(variables), nesting.leaves(gradients), requests):
+            as_variable(array, functools.partial(original, gradients=gradient, grad_reqs=request))
+        return None
 
     def note_owner(self, array: NDArray, param: Parameter) -> None:
         self.tape.owners[id(array)] = param
 
     def before_write(self, handles: Iterable[int] | None) -> None:
-        if not _thread.is_off:
+        if not thread.is_off:
             self.engine.before_write(None if handles is None else [native.storage_id(each) for each in handles])
 
     def before_seed(self) -> None:
-        if not _thread.is_off:
+        if not thread.is_off:
             self.engine.before_draw(is_seed=True)
 
     def before_marking(self) -> None:
-        if not _thread.is_off:
+        if not thread.is_off:
             self.tape.forget_leaves()
 
     def before_waiting(self) -> None:
-        if not _thread.is_off:
+        if not thread.is_off:
             self.engine.before_waiting()
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
-        with hooks.listening(self), casts.sharing_casts(unless=lambda: not _thread.is_off and _thread.is_open):
+        with hooks.listening(self), casts.sharing_casts(unless=lambda: not thread.is_off and thread.is_open):
             yield

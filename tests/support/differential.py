@@ -9,6 +9,7 @@ import functools
 import gc
 import os
 import zlib
+from unittest import mock
 
 import mxnet as mx
 import numpy as np
@@ -18,6 +19,8 @@ from mxnet.gluon import nn
 
 import autofit
 from autofit import session
+from autofit.stepping import backward
+from autofit.stepping.as_written import AsWritten
 from tests.support import ran
 from tests.support.nets import MODES, cross_entropy, in_mode, labels, numbers, stack
 
@@ -28,6 +31,7 @@ STRATEGIES = {
     "recomputed": {"recompute": True},
     "both": {"micro_batch": PART, "recompute": True},
 }
+REDONE = "redone"
 TOLERANCE = 1e-4
 
 
@@ -168,32 +172,36 @@ def assert_ran_as_asked(script):
         assert any(plan is not None and plan.recompute for plan in script.plans), "nothing was recomputed"
 
 
+@contextlib.contextmanager
+def failing_in_backward():
+    """Each forward pass runs as written, and is then taken back, as after a failed allocation."""
+    with mock.patch.object(backward, "_as_written", return_value=False), mock.patch.object(
+        AsWritten, "refuse_from_now"
+    ):
+        yield
+
+
 def compare(step, mode, strategy, steps=STEPS, is_planned=True, tolerance=TOLERANCE):
     want = plain(step, mode, steps)
-    got = fitted(step, mode, STRATEGIES[strategy], steps)
+    with failing_in_backward() if strategy == REDONE else contextlib.nullcontext():
+        got = fitted(step, mode, {} if strategy == REDONE else STRATEGIES[strategy], steps)
     assert_same(got, want, 0 if strategy == "fits" else tolerance)
-    if is_planned:
+    if is_planned and strategy != REDONE:
         assert_ran_as_asked(got)
     return got
 
 
-def ways(name, modes=MODES, strategies=STRATEGIES):
-    """Each strategy in one mode, and the step that fits in two. AUTOFIT_TEST_ALL_WAYS asks for every pair."""
-    pairs = [(mode, strategy) for mode in modes for strategy in strategies]
+def ways(name, modes, strategies):
+    """Each strategy in one of two modes, which vary with the name. AUTOFIT_TEST_ALL_WAYS asks for every pair."""
     if os.environ.get("AUTOFIT_TEST_ALL_WAYS"):
-        return pairs
+        return [(mode, strategy) for mode in modes for strategy in strategies]
     turn = zlib.crc32(name.encode())
-    first, second = modes[0], modes[-1 - turn % 2 % len(modes)]
-    chosen = {
-        (first, "fits"),
-        (second, "fits"),
-        *zip((first, second) if turn & 2 else (second, first), ("split", "recomputed")),
-    }
-    chosen.add((first if turn & 2 == 0 else second, "both"))
-    return [pair for pair in pairs if pair in chosen]
+    two = modes[0], modes[-1 - turn % 2 % len(modes)]
+    chosen = [(two[(at + turn // 2) % 2], strategy) for at, strategy in enumerate(strategies)]
+    return sorted({*chosen, *((mode, "fits") for mode in two if "fits" in strategies)})
 
 
-def idiom(step=None, *, modes=MODES, strategies=STRATEGIES, **options):
+def idiom(step=None, *, modes=MODES, strategies=(*STRATEGIES, REDONE), **options):
     """Makes a test of a script, in several modes and strategies."""
     if step is None:
         return functools.partial(idiom, modes=modes, strategies=strategies, **options)

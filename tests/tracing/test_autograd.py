@@ -7,7 +7,7 @@ from mxnet import autograd, gluon, nd
 from mxnet.contrib import amp
 from mxnet.gluon import nn
 
-from tests.support.differential import CLASSES, ROWS, deep_mlp, idiom
+from tests.support.differential import CLASSES, FEATURES, ROWS, deep_mlp, idiom
 from tests.support.nets import cross_entropy, numbers, stack
 
 
@@ -403,3 +403,53 @@ def test_a_loss_that_passes_no_gradient(s):
     with autograd.record():
         loss = s.net(s.x).argmax(axis=1) * np.float32(2)
     s.step(loss)
+
+
+@idiom
+def test_a_head_that_passes_no_gradient_beside_one_that_does(s):
+    frozen = s.once(lambda: s.ready(deep_mlp()))
+    frozen.collect_params().setattr("grad_req", "null")
+    with autograd.record():
+        heads = [cross_entropy(s.net(s.x), s.y), cross_entropy(frozen(s.x), s.y)]
+    s.see(*heads[1:] * s.number)
+    autograd.backward(heads)
+    s.step()
+
+
+@idiom
+def test_a_recorded_input(s):
+    scale = s.once(lambda: nd.ones(FEATURES))
+    scale.attach_grad()
+    with autograd.record():
+        loss = cross_entropy(s.net(s.x * scale.exp()) * scale[:4], s.y)
+    s.step(loss)
+    s.see(scale.grad)
+
+
+@idiom
+def test_mark_variables_inside_record(s):
+    with autograd.record():
+        out = s.net(s.x)
+        g = nd.zeros(out.shape)
+        autograd.mark_variables([out], [g])
+        loss = out.square() + s.net(s.x)
+    s.step(loss)
+    s.see(g)
+
+
+@idiom
+def test_a_function_whose_backward_reads_an_array_from_outside(s):
+    class Scale(autograd.Function):
+        def forward(self, x):
+            return x * 1
+
+        def backward(self, g):
+            return g * factor
+
+    with autograd.record():
+        out = s.net(s.x)
+        loss = Scale()(out)
+        factor = out.detach().sigmoid()
+    loss.backward()
+    nd.waitall()
+    s.step()

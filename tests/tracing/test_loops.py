@@ -1,7 +1,6 @@
 """Loops with several nets, calls, devices and threads, and loops that are interrupted."""
 
 import concurrent.futures
-import contextlib
 
 import mxnet as mx
 import numpy as np
@@ -223,7 +222,7 @@ def test_a_step_skipped_for_its_loss(s):
 
 
 def close(s):
-    with contextlib.suppress(AttributeError):
+    if s.options is not None:
         s.trainers[0].close()
 
 
@@ -248,3 +247,61 @@ def test_closing_before_a_late_read(s):
     s.step()
     s.x[:] = 0
     s.see(wide * 2, wide[3], wide)
+
+
+class Around(gluon.Block):
+    def __init__(self, before):
+        super().__init__()
+        self.body, self.before = deep_mlp(), before
+
+    def forward(self, x):
+        return self.body(self.before(x))
+
+
+@idiom
+def test_noise_on_the_input_inside_the_net(s):
+    s.step(s.loss(s.trained(lambda: Around(lambda x: x + nd.random.normal_like(x)))))
+
+
+@idiom
+def test_a_net_that_reads_its_input(s):
+    s.step(s.loss(s.trained(lambda: Around(lambda x: nd.array(x.asnumpy() * 2) / x.max().asscalar()))))
+
+
+@idiom
+def test_attach_grad_on_the_argument_inside_the_net(s):
+    def mark(x):
+        x.attach_grad()
+        s.inner = x
+        return x
+
+    s.step(s.loss(s.trained(lambda: Around(mark))))
+    s.see(s.inner.grad, s.x.grad)
+
+
+@idiom
+def test_hooks_keep_outputs(s):
+    kept = s.once(lambda: [])
+    s.once(lambda: s.net[1].register_forward_hook(lambda b, i, o: kept.append((i[0], o))))
+    s.step(s.loss())
+    s.see(*kept[0], *kept[-1])
+
+
+@idiom
+def test_the_same_operators_wired_in_another_way(s):
+    with autograd.record():
+        a, b = s.net(s.x), s.net(s.x * 2)
+        loss = (a - b * 2 if s.number % 2 else b - a * 2).square() * (a if s.number else b)
+    s.step(loss)
+
+
+@idiom
+def test_slices_that_move(s):
+    with autograd.record():
+        out = s.net(s.x)
+        loss = (
+            out[:, s.number].square()
+            + out[s.number : s.number + 3].sum()
+            + out.slice_axis(1, s.number, s.number + 1).sum()
+        )
+    s.step(loss)

@@ -260,3 +260,23 @@ def test_a_sparse_copy_of_an_output(s):
     out, loss = forward(s)
     s.see(out.relu().tostype("csr").data, out.tostype("default"))
     s.step(loss)
+
+
+@idiom
+def test_an_output_through_a_store(s):
+    loss = s.loss()
+    store = mx.kv.create("local")
+    store.init(0, loss)
+    store.push(0, [loss, loss * 2])
+    out = nd.zeros(ROWS)
+    store.pull(0, out)
+    s.step(loss)
+    s.see(out)
+
+
+@idiom
+def test_an_output_into_an_executor(s):
+    loss = s.loss()
+    e = (mx.sym.var("a") * 2).bind(mx.cpu(), {"a": loss})
+    s.see(e.forward()[0])
+    s.step(loss)

@@ -308,3 +308,144 @@ def test_outputs_outlive_any_optimizer(optimizer):
 
     for strategy in ("fits", "split"):
         differential.compare(step, "hybrid", strategy, steps=2)
+
+
+@idiom
+def test_a_label_written_after_the_loss(s):
+    with autograd.record():
+        loss = (s.net(s.x) * s.y.reshape(-1, 1)).square()
+    s.y[:] = 1
+    s.step(loss)
+    s.see(loss)
+
+
+@idiom
+def test_an_unrecorded_output_written_after_it_was_used(s):
+    teacher = s.once(lambda: s.ready(deep_mlp()))
+    target = teacher(s.x)
+    with autograd.record():
+        loss = (s.net(s.x) * target).square()
+    target *= 2
+    s.step(loss)
+    s.see(loss, target)
+
+
+@idiom
+def test_a_detached_output_written_after_a_read(s):
+    with autograd.record():
+        out = s.net(s.x)
+        loss = (out + 1).square()
+    alias = out.detach()
+    s.see(alias)
+    alias *= 2
+    s.see(out * 1)
+    out += 1
+    s.see(alias)
+    s.step(loss)
+    alias += 1
+    s.see(out, loss)
+
+
+@idiom
+def test_two_writes_to_an_output(s):
+    with autograd.record():
+        out = s.net(s.x)
+    for _ in range(2):
+        out[0] = out[1] * 2
+        s.see(out + 1)
+    with autograd.record():
+        loss = out.square()
+    s.step(loss)
+
+
+@idiom
+def test_weights_perturbed_between_two_passes(s):
+    first = s.loss()
+    first.backward()
+    params = list(s.net.collect_params().values())
+    moves = [p.grad() * 0.01 for p in params]
+    for p, m in zip(params, moves):
+        p.data()[:] += m
+    second = s.loss()
+    second.backward()
+    for p, m in zip(params, moves):
+        p.data()[:] -= m
+    s.step()
+    s.see(first, second)
+
+
+@idiom
+def test_a_weight_written_between_two_calls_in_one_record(s):
+    s.step(s.loss())
+    with autograd.record():
+        first = s.net(s.x)
+        with autograd.pause():
+            s.net[1].weight.data()[:] *= 0.5
+        loss = cross_entropy(first + s.net(s.x), s.y)
+    s.step(loss)
+    s.see(loss)
+
+
+@idiom
+def test_a_view_of_the_input_made_before_the_call(s):
+    whole = nd.concat(s.x, s.x * 2, dim=0)
+    outs = [s.net(whole[:ROWS]), s.net(whole[ROWS:])]
+    whole[:] = 0
+    s.step(s.loss())
+    s.see(*outs)
+
+
+@idiom
+def test_an_output_as_a_parameters_data(s):
+    s.step(s.loss())
+    s.net[-1].bias.set_data(s.net(s.x).mean(axis=0))
+    s.net[-1].bias.grad()[:] = s.net(s.x)[0]
+    s.see(s.net[-1].bias.grad())
+
+
+@idiom
+def test_grad_then_update_by_hand(s):
+    s.step(s.loss())
+    ws = [p.data() for p in s.net.collect_params().values()]
+    with autograd.record():
+        out = s.net(s.x).tile((1, 3000))
+        loss = out.square().mean()
+    for w, g in zip(ws, autograd.grad(loss, ws)):
+        w -= g
+    s.see(out)
+
+
+@idiom
+def test_a_large_array_made_from_labels_that_are_then_overwritten(s):
+    with autograd.record():
+        out = s.net(s.x)
+    big = s.y.one_hot(30000)
+    s.y[:] = 0
+    big[0] = 2
+    with autograd.record():
+        loss = out * big[:, :4]
+    s.step(loss)
+    s.see(big)
+
+
+@idiom
+def test_which_results_share_memory(s):
+    s.step(s.loss())
+    out = s.net(s.x)
+    a, b, c, d = out.expand_dims(0), out.flatten(), nd.identity(out), nd.stop_gradient(out)
+    e, f = nd.reshape(out, (-1,)), out.as_in_context(mx.cpu())
+    s.see(a, b, c, d, e)
+    a += 1
+    b *= 2
+    c -= 3
+    out[0] = 5
+    s.see(out, a, b, c, d, e, f)
+
+
+@idiom
+def test_assigning_to_a_part_inside_record_is_refused(s):
+    with autograd.record():
+        out, buffer = s.net(s.x), nd.zeros((2, ROWS, CLASSES))
+        with s.raises(mx.MXNetError):
+            buffer[0] = out
+    s.step(out)

@@ -1,0 +1,128 @@
+"""An imperative operator: deferred where its result can be told beforehand, and otherwise run at once."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
+
+import mxnet as mx
+from mxnet.ndarray import NDArray
+
+from ..graph import traits
+from ..graph.nodes import Operator, Spec
+from ..internals import graphs, invoking, native
+from ..internals.arrays import spec_of
+from ..internals.hooks import Original
+from .deferred import Alias, Cell, alias_of, become_deferred
+from .snapshots import plan_key
+from .tape import State, Tensor
+from .templates import outputs_of
+from .threads import thread
+
+if TYPE_CHECKING:
+    from .tracer import Tracer
+
+_GROWS = re.compile(r"one_hot|broadcast_\w+|tile|repeat|(batch_)?dot")  # may make much of little
+_LARGE = 1 << 20  # bytes
+
+
+class _Known(NamedTuple):
+    op: Operator
+    shaping: Operator  # the same for all that differ only in a number
+    key: int
+    written: slice
+    is_barrier: bool
+
+
+@functools.lru_cache(maxsize=4096)
+def _known(handle: int, keys: tuple[str, ...], values: tuple[str, ...]) -> _Known:
+    op = Operator(invoking.operator_name(handle), dict(zip(keys, values)))
+    shaping = op
+    if "scalar" in op.attrs and op.attrs["scalar"] != "1":
+        shaping = _known(handle, keys, tuple("1" if key == "scalar" else each for key, each in zip(keys, values))).op
+    written = traits.written_inputs(op)
+    is_barrier = traits.is_opaque(op) or (written != slice(0) and op.name not in traits.BATCHNORMS)
+    return _Known(op, shaping, hash(plan_key(op)), written, is_barrier)
+
+
+def _device_of(op: Operator, arrays: Sequence[NDArray], out: Any) -> str | None:
+    array = arrays[0] if arrays else out
+    return str(array.context) if isinstance(array, NDArray) else op.attrs.get("ctx")
+
+
+def invoke(
+    tracer: Tracer, original: Original, handle: int, arrays: Any, keys: Any, values: Any, out: Any, *flags: bool
+) -> Any:
+    known = _known(handle, tuple(keys), tuple(map(str, values)))
+    is_deferred = any(alias_of(array) is not None or id(array) in thread.sparse for array in arrays)
+
+    def at_once(*given: NDArray, out: Any = out) -> Any:
+        return original(handle, given, keys, values, out, *flags)
+
+    training = mx.autograd.is_training()
+    is_barrier = known.is_barrier or traits.samples(known.op, training)
+    if not is_barrier and (is_deferred or (out is None and thread.is_open and _joins(tracer, known.op, arrays))):
+        inputs = list(map(tracer.input_of, arrays))
+        given = tuple([each.spec for each in inputs])
+        specs = list(given) if known.op.name == "_copyto" else outputs_of(known.shaping, given, mx.util.is_np_shape())
+        if specs is not None:
+            if out is not None:
+                return _assign(tracer, known, inputs, specs, out, lambda: at_once(*arrays))
+            if is_deferred or mx.autograd.is_recording() or specs[0].nbytes >= _LARGE:
+                made = tracer.named(tracer.note_tensors(known.op, inputs, specs, known.key), flags[0])
+                return made if len(made) > 1 or any(flags[1:]) else made[0]
+    if traits.is_random(known.op, training) or known.is_barrier:
+        tracer.engine.before_draw(None if known.is_barrier else _device_of(known.op, arrays, out))
+    # A custom operator may keep state in any real array, but a step's own values are only its data.
+    state = [array for array in arrays[known.written] if known.op.name != "Custom" or alias_of(array) is None]
+    targets = [*state, *([out] if isinstance(out, NDArray) else out or ())]
+    if targets:
+        tracer.before_write([array.handle.value for array in targets])
+    if is_deferred and out is None:
+        return tracer.barrier(known.op.name, at_once, arrays)
+    return at_once(*arrays)
+
+
+def _joins(tracer: Tracer, op: Operator, arrays: Sequence[NDArray]) -> bool:
+    """Whether an operator on real arrays belongs to the step: it passes a gradient, or may be large."""
+    if mx.autograd.is_recording() and any(native.graph_node(array).address for array in arrays):
+        return any(tracer.tape.param_of(array) is not None or graphs.takes_gradient(array) for array in arrays)
+    return bool(arrays and _GROWS.fullmatch(op.name)) and sum(math.prod(array.shape) for array in arrays) * 16 < _LARGE
+
+
+def _assign(
+    tracer: Tracer, known: _Known, inputs: list[Tensor], specs: Sequence[Spec], out: Any, at_once: Callable[[], Any]
+) -> Any:
+    """An operator with `out`, of which some input is deferred."""
+    outs = [out] if isinstance(out, NDArray) else list(out)
+    alias, recording = alias_of(outs[0]), mx.autograd.is_recording()
+    op = Operator("_copy") if known.op.name == "_copyto" else known.op
+    if alias is not None and not alias.path and [alias.spec] == specs and len(outs) == 1 and not recording:
+        old = alias.tensor
+        is_detached = old.call is None or old.call.state is State.DETACHED
+        if not (old.in_graph or old.is_saved) and (old.data is None if is_detached else not alias.cell.has_views):
+            # Nothing real shares its memory, and no backward pass would see the write, so it is just renamed.
+            (old.successor,) = tracer.note_tensors(op, inputs, specs)
+            alias.tensor.is_named, old.successor = True, None
+            old.release()
+            return out
+    written = [tracer.tensor_of(array) for array in outs] if recording else []
+    if any(tensor in inputs or (tensor.in_graph and not tensor.is_leaf) for tensor in written):
+        raise mx.MXNetError("Inplace operations (+=, -=, x[:]=, etc) are not supported when recording with autograd.")
+    for tensor in inputs:
+        tracer.engine.expose(tensor)
+    tracer.before_write([array.handle.value for array in outs])
+    if not (recording and any(tensor.requires_grad and not tensor.is_leaf for tensor in inputs)):
+        return at_once()
+    # MXNet would record the arrays that were written to, so from now on they stand for the operator's outputs.
+    with mx.autograd.pause(mx.autograd.is_training()):
+        at_once()
+    specs = [spec_of(array) for array in outs]
+    op = known.op if known.op.name == "_copyto" else op
+    for array, tensor in zip(outs, tracer.note_tensors(op, inputs, specs)):
+        with tracer.engine.lock:
+            tracer.tape.detach()
+        tracer.tape.store(tensor, become_deferred(array, Alias(tracer, Cell(tensor), tensor)))
+    return out

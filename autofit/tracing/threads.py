@@ -1,0 +1,57 @@
+"""Where each thread is in the script, and whether it is traced."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, NamedTuple
+
+from mxnet.ndarray import NDArray
+
+from ..graph.graph import INFERRED
+from ..graph.nodes import Shape
+from .tape import Invocation
+
+
+class Argument(NamedTuple):
+    """Of the call that a thread is in: an argument that has the batch's rows."""
+
+    invocation: Invocation
+    axis: int
+    shape: Shape
+    breaks: int  # the tape's, when the call began
+
+    def has_rows_of(self, shape: Shape) -> bool:
+        axis = 0 if self.axis == INFERRED else self.axis
+        return shape[axis : axis + 1] == self.shape[axis : axis + 1]
+
+
+class _Thread(threading.local):
+    is_off = False
+    is_open = False  # a block has been traced since the last backward pass
+    blocks: tuple[str, ...] = ()
+    fitting: Any = None
+    entry: Argument | None = None
+    step = -1
+    prefix = 0
+
+    def __init__(self) -> None:
+        self.sparse: dict[int, NDArray] = {}
+        # Custom operators, and `autograd.Function.backward`, run on threads that MXNet has made.
+        self.is_off = type(threading.current_thread()).__name__ == "_DummyThread"
+
+
+thread = _Thread()
+
+
+class untraced:
+    """Inside, this thread's calls run as in plain Gluon."""
+
+    def __enter__(self) -> None:
+        self._was_off, thread.is_off = thread.is_off, True
+
+    def __exit__(self, *exception: object) -> None:
+        thread.is_off = self._was_off
+
+
+def is_inside_a_block() -> bool:
+    return bool(thread.blocks)
