@@ -200,11 +200,12 @@ def pressure(ctx: mx.Context) -> str:
 class _Glutton(gluon.Block):
     """Shifts each row of logits, which changes no loss, by way of an array with so many bytes for each row."""
 
-    appetite = 4
+    appetite = 8
 
     def forward(self, x: nd.NDArray) -> nd.NDArray:
-        meal = nd.broadcast_axis(nd.slice_axis(x, axis=1, begin=0, end=1), axis=1, size=self.appetite // 4)
-        return nd.broadcast_add(x, meal.norm(axis=1, keepdims=True) / meal.shape[1] ** 0.5)
+        first = nd.slice_axis(x, axis=1, begin=0, end=1).astype("float64")  # few enough elements on any card
+        meal = nd.broadcast_axis(first, axis=1, size=self.appetite // 8)
+        return nd.broadcast_add(x, (meal.norm(axis=1, keepdims=True) / meal.shape[1] ** 0.5).astype(x.dtype))
 
 
 def recovery(ctx: mx.Context) -> str:
@@ -225,9 +226,9 @@ def recovery(ctx: mx.Context) -> str:
             work, before = work._replace(net=net), failures.record.count
             with still_trainer(net, micro_batch=size) as trainer:
                 for step, appetite in (
-                    ("before", 4),
+                    ("before", 8),
                     ("with", int(share * (room + device_of(ctx).reserve) / size)),
-                    ("after", 4),
+                    ("after", 8),
                 ):
                     glutton.appetite = appetite
                     judge.compare(f"The step {step} a failure in {place}", work.gradients(trainer, form), wanted)
