@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import inspect
 from typing import Any, Callable, ContextManager, Iterable, Iterator, NamedTuple, Protocol, Sequence
 
 import mxnet as mx
@@ -21,6 +22,7 @@ from .patching import patched
 
 Original = Callable[..., Any]
 
+_COMPILED = "_call_cached_op"
 _wait_for_all = _LIB.MXNDArrayWaitAll
 # For each C function that writes to arrays, the argument that is one of them or a list of them. None: it is not told.
 _WRITERS = {
@@ -28,6 +30,7 @@ _WRITERS = {
     "MXNDArraySyncCopyFromNDArray": 0,
     **{f"MXKVStorePull{kind}{ex}": 3 for kind in ("", "WithSparse", "RowSparse") for ex in ("", "Ex")},
     **{f"MXKVStore{kind}{ex}": 6 for kind in ("PushPull", "Broadcast") for ex in ("", "Ex")},
+    "MXRtcCudaKernelCall": None,
     "MXDataIterNext": None,
     "MXDataIterBeforeFirst": None,
     "MXExecutorForward": None,
@@ -128,6 +131,14 @@ def _after(action: Callable[..., None]) -> Callable[[Original], Original]:
     return wrap
 
 
+def _holders(base: type, name: str) -> list[type]:
+    """The class, and each subclass that holds a wrapped copy of its method, as `mx.util.use_np` leaves one."""
+    kinds, method = [base], inspect.unwrap(getattr(base, name))
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    return [kind for kind in dict.fromkeys(kinds) if name in vars(kind) and inspect.unwrap(vars(kind)[name]) is method]
+
+
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
     def data(original: Original, param: Parameter, *args: Any, **options: Any) -> NDArray:
@@ -144,8 +155,8 @@ def listening(listener: Listener) -> Iterator[None]:
         listener.before_write([written.value or 0] if isinstance(written, ctypes.c_void_p) else written)
 
     patches = [
-        (Block, "__call__", _through(listener.call_block)),
-        (HybridBlock, "_call_cached_op", _through(listener.call_hybridized)),
+        *((kind, "__call__", _through(listener.call_block)) for kind in _holders(Block, "__call__")),
+        *((kind, _COMPILED, _through(listener.call_hybridized)) for kind in _holders(HybridBlock, _COMPILED)),
         (CachedOp, "__call__", _through(listener.call_compiled)),
         (mx.autograd.Function, "__call__", _through(listener.call_function)),
         (register, "_imperative_invoke", _through(listener.invoke)),

@@ -38,7 +38,9 @@ class Runner:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        with self.lock, untraced(), mx.autograd.pause(mx.autograd.is_training()):
+        # The script may have left the scope in which its calls had scalars.
+        shapes = mx.np_shape() if self.tape.numpy_style and not mx.is_np_shape() else contextlib.nullcontext()
+        with self.lock, untraced(), mx.autograd.pause(mx.autograd.is_training()), shapes:
             if self.has_missed_a_failure:
                 self.take_back()
             try:
@@ -110,7 +112,6 @@ class Runner:
 
     def decide_on_held(self) -> None:
         held = (each for each in self.tape.detached if each.is_held and each.data is None and not each.is_leaf)
-        if any(not (each.requires_grad or each.is_recipe) for each in held) or any(
-            map(owes_statistics, self.planned.owed)
-        ):
+        is_undecided = any(not (each.requires_grad or each.is_recipe) for each in held)
+        if is_undecided or any(map(owes_statistics, self.planned.owed)):
             self.planned.run()

@@ -1,9 +1,10 @@
-"""The rows of a call's arguments, where the script says on which axis they lie."""
+"""A call's arguments: their stand-ins, and their rows where the script says on which axis they lie."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-from typing import Any, Iterator, Optional, Sequence, Tuple
+from typing import Any, Iterator, Mapping, Optional, Sequence, Tuple
 
 import mxnet as mx
 from mxnet.ndarray import NDArray
@@ -65,6 +66,34 @@ def rows_of(shapes: Sequence[Shape], axes: Sequence[int | None]) -> int:
         "each input, and None for an input that all rows share."
         + (f" If {folded} folds time and batch, leave batch_axis out." if folded else "")
     )
+
+
+@contextlib.contextmanager
+def standing_in(args: tuple[Any, ...], stand_ins: Mapping[int, NDArray]) -> Iterator[tuple[Any, ...]]:
+    """The arguments with other arrays, by id. Lists and dictionaries stay the script's own, which a net may fill."""
+    undoing: list[tuple[Any, dict[int, Any]]] = []
+
+    def replace(tree: Any) -> Any:
+        if isinstance(tree, tuple):
+            return type(tree)(*map(replace, tree)) if hasattr(tree, "_fields") else tuple(map(replace, tree))
+        if isinstance(tree, (list, dict)):
+            changed = {key: new for key, old in _items(tree) if (new := replace(old)) is not old}
+            undoing.append((tree, {id(new): (new, tree[key]) for key, new in changed.items()}))
+            for key, new in changed.items():
+                tree[key] = new
+        return stand_ins.get(id(tree), tree)
+
+    try:
+        yield replace(args)
+    finally:
+        for tree, originals in reversed(undoing):
+            for key, each in _items(tree):
+                if id(each) in originals:
+                    tree[key] = originals[id(each)][1]
+
+
+def _items(tree: list[Any] | dict[Any, Any]) -> list[tuple[Any, Any]]:
+    return list(tree.items() if isinstance(tree, dict) else enumerate(tree))
 
 
 def matches(batch_axis: Any, args: Sequence[Any]) -> bool:

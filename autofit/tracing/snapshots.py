@@ -16,8 +16,10 @@ _FRACTION = re.compile(r"-?\d*(\.\d*|\.?\d*e-?\d+)")
 
 def plan_key(op: Operator) -> Hashable:
     """Without the numbers that a schedule may change, and that never change a plan."""
-    attrs = (item for item in op.attrs.items() if item[0] not in ("scalar", "is_int"))
-    return op.name, tuple(item for item in attrs if not _FRACTION.fullmatch(item[1]))
+    return op.name, tuple(
+        name if name in ("scalar", "is_int") or _FRACTION.fullmatch(text) else (name, text)
+        for name, text in op.attrs.items()
+    )
 
 
 def operators_behind(tensors: Iterable[Tensor], is_leaf: Callable[[Tensor], bool]) -> set[Call]:

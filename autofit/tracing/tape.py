@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Callable, Iterable, Sequence
 
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
+from mxnet.util import is_np_shape
 
 from ..graph.nodes import Operator, Spec
 from ..internals import blocks, graphs, native
@@ -165,6 +166,7 @@ class Tape:
         self.detached: weakref.WeakSet[Tensor] = weakref.WeakSet()  # outputs of detached calls
         self.params: weakref.WeakSet[Parameter] = weakref.WeakSet()  # all that any traced call has read
         self.owners: weakref.WeakValueDictionary[int, Parameter] = weakref.WeakValueDictionary()  # by the array's id
+        self.numpy_style: weakref.WeakSet[Call] = weakref.WeakSet()  # made under numpy's semantics of shapes
         self.is_mixed = False  # a pending call reads a detached one
         self.step = 0  # moves whenever no earlier call bears on the later ones
         self.breaks = 0  # moves whenever results may have left the tape as real arrays
@@ -236,6 +238,8 @@ class Tape:
     def add(self, call: Call) -> None:
         call.thread = threading.get_ident()
         self.pending.append(call)
+        if is_np_shape():
+            self.numpy_style.add(call)
         for tensor in call.inputs:
             tensor.waiting += 1
             self.is_mixed |= tensor.is_planned

@@ -209,11 +209,11 @@ class Tracer:
         outer, outer_fitting, outer_entry = thread.blocks, thread.fitting, thread.entry
         arrays = [each for each in nesting.leaves(args) if isinstance(each, NDArray)] if fitting else []
         own = None if fitting is True or not arrays else fitting
-        if arrays:
-            args = self._begin(block, own, args, arrays, batch_axis)
+        stand_ins = self._begin(block, own, args, arrays, batch_axis) if arrays else {}
         thread.blocks, thread.fitting = (*outer, name), own or outer_fitting
         try:
-            result = run(*args)
+            with arguments.standing_in(args, stand_ins) if stand_ins else contextlib.nullcontext(args) as given:
+                result = run(*given)
         except mx.MXNetError as error:
             blamed = arguments.blame(error, arrays)
             if blamed is error:
@@ -227,16 +227,15 @@ class Tracer:
             self.engine.end_call()
         return result
 
-    def _begin(self, block: Block, fitting: Any, args: tuple[Any, ...], arrays: list[NDArray], batch_axis: Any) -> Any:
+    def _begin(self, block: Block, fitting: Any, args: tuple[Any, ...], arrays: list[NDArray], batch_axis: Any) -> dict[int, NDArray]:
+        """Gives the deferred array that stands in for each argument, by its id."""
         if fitting is None and any(map(alias_of, arrays)):
-            return args  # it carries on what another block began, as a loss does
+            return {}  # it carries on what another block began, as a loss does
         axes = [INFERRED] * len(arrays) if batch_axis is None else arguments.given_axes(batch_axis, args)
         if batch_axis is not None:
             arguments.rows_of([array.shape for array in arrays], axes)
-        name, is_net = (
-            f"{type(block).__name__} ({block.name or 'unnamed'})",
-            fitting is not None and fitting.net is block,
-        )
+        name = f"{type(block).__name__} ({block.name or 'unnamed'})"
+        is_net = fitting is not None and fitting.net is block
         invocation = Invocation(name, fitting, mx.autograd.is_recording(), is_net)
         if not thread.blocks:
             self.engine.begin_call(block, invocation, str(arrays[0].context))
@@ -253,7 +252,7 @@ class Tracer:
         thread.sparse = {
             id(array): wrapped.pop(id(array)) for array in arrays if array.stype != "default" and id(array) in wrapped
         }
-        return nesting.mapped(lambda each: wrapped.get(id(each), each), args)
+        return wrapped
 
     def call_hybridized(self, original: Original, block: HybridBlock, *args: Any) -> Any:
         if thread.is_off:

@@ -305,3 +305,47 @@ def test_slices_that_move(s):
             + out.slice_axis(1, s.number, s.number + 1).sum()
         )
     s.step(loss)
+
+
+@idiom(modes=["imperative"])
+def test_a_net_that_fills_the_containers_that_it_is_given(s):
+    class Fills(gluon.Block):
+        def __init__(self):
+            super().__init__()
+            self.body = deep_mlp()
+
+        def forward(self, batch, features):
+            features.append(self.body(batch["inputs"][0].reshape(ROWS, -1)))
+            batch["inputs"].insert(0, features[0].tanh())
+            batch["is_done"] = True
+
+    batch, features = {"inputs": [s.x]}, []
+    with autograd.record():
+        s.trained(lambda: Fills())(batch, features)
+        loss = cross_entropy(features[0] + batch["inputs"][0], s.y)
+    s.step(loss)
+    s.see(batch["is_done"], batch["inputs"][1] is s.x)
+
+
+@idiom(steps=4)
+def test_a_number_that_is_given_in_some_steps_only(s):
+    with autograd.record():
+        loss = cross_entropy(s.net(s.x).softmax(**{"temperature": 0.3} if s.number % 2 else {}), s.y)
+    s.step(loss)
+
+
+@idiom(modes=["hybrid"], strategies=["fits", "split"], steps=1)
+def test_a_loader_of_outputs(s):
+    s.step(s.loss())
+    for workers in (1, 0):
+        rows = gluon.data.ArrayDataset(s.net(s.x * workers).tanh(), s.net(s.x + workers)[:, 0])
+        s.see(*(each for batch in gluon.data.DataLoader(rows, 8, num_workers=workers) for each in batch))
+
+
+@idiom(modes=["imperative"])
+def test_a_batch_in_shared_memory(s):
+    s.net(s.x)
+    s.x, s.y = (each.as_in_context(mx.Context("cpu_shared")) for each in (s.x, s.y))
+    loss = s.loss()
+    s.step(loss)
+    s.see(loss, str(loss.context))

@@ -50,10 +50,12 @@ def test_foreach(s):
     s.step(s.loss(s.trained(lambda: between_layers(running_sum))))
 
 
-@idiom
+@idiom(is_planned=False)  # a compiled graph of unknown shapes runs whole
 def test_cond(s):
     def branch(F, x):
-        return F.contrib.cond(x.sum() > 0, lambda: x * 2, lambda: F.sin(x))
+        # In a symbol, MXNet leaves the gradient for the branch that is not taken undefined.
+        given = x if F is nd else F.stop_gradient(x)
+        return x * F.contrib.cond(given.sum() > 0, lambda: given * 2, lambda: F.sin(given))
 
     net = s.trained(lambda: between_layers(branch))
     s.once(lambda: [net.hybridize(False), net(s.x), in_mode(net, s.mode)])  # no shape is inferred through a branch
@@ -116,6 +118,7 @@ def test_a_sparse_gradient(s):
     s.step()
 
 
+@pytest.mark.filterwarnings("ignore:.*accumulate the sparse gradient")
 @idiom(modes=["imperative"])
 def test_a_row_sparse_weight(s):
     def build():
@@ -177,3 +180,26 @@ def test_mxnet_numpy_in_a_classic_loss(s):
         loss = mx.np.square(s.net(s.x).as_np_ndarray()).sum(axis=1).as_nd_ndarray()
     s.step(loss)
     s.see(loss)
+
+
+@mx.util.use_np
+class Scoped(gluon.HybridBlock):
+    def __init__(self):
+        super().__init__()
+        self.body = deep_mlp()
+
+    def hybrid_forward(self, F, x):
+        out = self.body(x)
+        return (out * out.mean()).sum(axis=1), F.np.square(out).sum()
+
+
+@idiom
+def test_reading_outside_the_scope_of_numpy_semantics(s):
+    with mx.util.np_shape(True), mx.util.np_array(True):
+        net = s.trained(lambda: Scoped(), "adam", {"epsilon": 0.1})
+        with autograd.record():
+            rows, total = net(s.x.as_np_ndarray())
+        s.see(total.shape, total)
+        s.step(rows)
+        predicted = net(s.x.as_np_ndarray())[0]
+    s.see(predicted, rows)
