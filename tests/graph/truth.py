@@ -81,7 +81,7 @@ def compare(build, *shapes, as_written=False, training=True, grad_req="write", g
         native.workspaces(ctx)
         native.share_one_workspace(True)
         nd.random.uniform()
-        gradient, busy = nd.ones(head.shape), [nd.ones((1500, 1500)) for _ in range(2)]
+        gradient, busy = nd.ones(head.shape), [nd.ones((1200, 1200)) for _ in range(2)]
         _settle()
         base = meter.live() - native.workspaces(ctx).nbytes()
         if as_written:
