@@ -72,6 +72,7 @@ class Engine:
             ):
                 self.settle()
             if not self._unsettled:
+                tape.large_results.clear()
                 self._review(invocation, device)
             self._unsettled.append((id(block), device))
 

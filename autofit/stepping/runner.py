@@ -40,12 +40,16 @@ class Runner:
     def working(self) -> Iterator[None]:
         # The script may have left the scope in which its calls had scalars.
         shapes = mx.np_shape() if self.tape.numpy_style and not mx.is_np_shape() else contextlib.nullcontext()
-        with self.lock, untraced(), mx.autograd.pause(mx.autograd.is_training()), shapes:
-            if self.has_missed_a_failure:
-                self.take_back()
+        with self.lock, untraced(), shapes:
+            # Not `pause`, which puts a flag back only if it has itself changed it.
+            was_recording, was_training = mx.autograd.set_recording(False), mx.autograd.is_training()
             try:
+                if self.has_missed_a_failure:
+                    self.take_back()
                 yield
             finally:
+                mx.autograd.set_recording(was_recording)
+                mx.autograd.set_training(was_training)
                 self._failures_seen = recovery.record.count
 
     def take_back(self) -> None:

@@ -80,7 +80,8 @@ def gather(
     def is_leaf(tensor: Tensor) -> bool:
         return tensor.is_leaf or (backward is None and tensor.data is not None)
 
-    reached = [each for call in (backward.calls if backward else ()) for each in expand(call) if _flows(each)]
+    is_variable = _variables(backward)
+    reached = _reached(backward, is_variable) if backward else []
     in_backward = [call for call in reached if _is_live(call) and not moves_in_forward(call.op, call.specs[0].device)]
     loss_layers = [call for call in reached if traits.LOSS_LAYERS.fullmatch(call.op.name)]
     due = [*in_backward, *loss_layers, *owed]
@@ -104,7 +105,7 @@ def gather(
                 calls |= behind
     held.sort(key=lambda tensor: (tensor.producer.serial, tensor.producer.outputs.index(tensor)))  # type: ignore[union-attr]
 
-    snapshot = Snapshot(calls, is_leaf, _variables(backward))
+    snapshot = Snapshot(calls, is_leaf, is_variable)
     origins = {call: at for at, call in enumerate(snapshot.calls)}
     wanted = snapshot.values_of(targets)
     seeds: list[tuple[Value, NDArray | float]] = [
@@ -173,8 +174,17 @@ def _in_backward_order(batchnorms: Sequence[Call], heads: Sequence[Tensor]) -> S
     return sorted(batchnorms, key=lambda call: -ranks.get(call, len(ranks)))
 
 
-def _flows(call: Call) -> bool:
-    return call.recording and any(tensor.requires_grad for tensor in call.inputs)
+def _reached(backward: Backward, is_variable: Callable[[Tensor], bool] | None) -> list[Call]:
+    """The single operators whose backward pass MXNet would run."""
+    calls = [each for call in backward.calls for each in expand(call) if each.recording]
+    if is_variable is None:
+        return [call for call in calls if any(tensor.requires_grad for tensor in call.inputs)]
+    found, wanted = [], set(filter(is_variable, backward.leaves))
+    for call in calls:
+        if any(tensor.requires_grad and tensor in wanted for tensor in call.inputs):
+            found.append(call)
+            wanted.update(call.living_outputs)
+    return found
 
 
 def _variables(backward: Backward | None) -> Callable[[Tensor], bool] | None:

@@ -20,7 +20,7 @@ from ..graph.traits import ALIAS
 from ..internals import graphs
 from ..internals.arrays import context_of, unallocated
 from ..internals.hooks import BackwardRequest
-from .tape import Tensor
+from .tape import LARGE, Tensor
 
 if TYPE_CHECKING:
     from mxnet.ndarray import NDArray as _Array
@@ -96,6 +96,8 @@ def alias_of(array: Any) -> Alias | None:
     alias = _aliases.get(id(array))
     if alias is None or not (tensor := alias.tensor).is_leaf:
         return alias
+    if tensor.spec.nbytes >= LARGE and alias.cell.tensor.source is None:
+        alias.tracer.tape.large_results.add(tensor.storage)
     become_real(array, tensor.array)
     return None
 

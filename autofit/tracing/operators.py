@@ -17,7 +17,7 @@ from ..internals.arrays import spec_of
 from ..internals.hooks import Original
 from .deferred import Alias, Cell, alias_of, become_deferred
 from .snapshots import plan_key
-from .tape import State, Tensor
+from .tape import LARGE, State, Tensor
 from .templates import outputs_of
 from .threads import thread
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from .tracer import Tracer
 
 _GROWS = re.compile(r"one_hot|broadcast_\w+|tile|repeat|(batch_)?dot")  # may make much of little
-_LARGE = 1 << 20  # bytes
 
 
 class _Known(NamedTuple):
@@ -63,14 +62,15 @@ def invoke(
 
     training = mx.autograd.is_training()
     is_barrier = known.is_barrier or traits.samples(known.op, training)
-    if not is_barrier and (is_deferred or (out is None and thread.is_open and _joins(tracer, known.op, arrays))):
+    is_of_the_step = is_deferred or (out is None and _reads_a_large_result(tracer, arrays))
+    if not is_barrier and (is_of_the_step or (out is None and thread.is_open and _joins(tracer, known.op, arrays))):
         inputs = list(map(tracer.input_of, arrays))
         given = tuple([each.spec for each in inputs])
         specs = list(given) if known.op.name == "_copyto" else outputs_of(known.shaping, given, mx.util.is_np_shape())
         if specs is not None:
             if out is not None:
                 return _assign(tracer, known, inputs, specs, out, lambda: at_once(*arrays))
-            if is_deferred or mx.autograd.is_recording() or specs[0].nbytes >= _LARGE:
+            if is_of_the_step or mx.autograd.is_recording() or specs[0].nbytes >= LARGE:
                 made = tracer.named(tracer.note_tensors(known.op, inputs, specs, known.key), flags[0])
                 return made if len(made) > 1 or any(flags[1:]) else made[0]
     if traits.is_random(known.op, training) or known.is_barrier:
@@ -85,11 +85,17 @@ def invoke(
     return at_once(*arrays)
 
 
+def _reads_a_large_result(tracer: Tracer, arrays: Sequence[NDArray]) -> bool:
+    """An output that has been read is real, but what the script goes on to do with it is under the limit too."""
+    results = tracer.tape.large_results
+    return bool(results) and any(native.storage_id(array.handle.value) in results for array in arrays)
+
+
 def _joins(tracer: Tracer, op: Operator, arrays: Sequence[NDArray]) -> bool:
     """Whether an operator on real arrays belongs to the step: it passes a gradient, or may be large."""
     if mx.autograd.is_recording() and any(native.graph_node(array).address for array in arrays):
         return any(tracer.tape.param_of(array) is not None or graphs.takes_gradient(array) for array in arrays)
-    return bool(arrays and _GROWS.fullmatch(op.name)) and sum(math.prod(array.shape) for array in arrays) * 16 < _LARGE
+    return bool(arrays and _GROWS.fullmatch(op.name)) and sum(math.prod(array.shape) for array in arrays) * 16 < LARGE
 
 
 def _assign(

@@ -23,6 +23,7 @@ from ..internals.arrays import spec_of
 if TYPE_CHECKING:
     from .templates import Body
 
+LARGE = 1 << 20  # bytes
 _serials = itertools.count(1)
 
 
@@ -167,6 +168,7 @@ class Tape:
         self.params: weakref.WeakSet[Parameter] = weakref.WeakSet()  # all that any traced call has read
         self.owners: weakref.WeakValueDictionary[int, Parameter] = weakref.WeakValueDictionary()  # by the array's id
         self.numpy_style: weakref.WeakSet[Call] = weakref.WeakSet()  # made under numpy's semantics of shapes
+        self.large_results: set[int] = set()  # the storages of those that have become real since the last call began
         self.is_mixed = False  # a pending call reads a detached one
         self.step = 0  # moves whenever no earlier call bears on the later ones
         self.breaks = 0  # moves whenever results may have left the tape as real arrays

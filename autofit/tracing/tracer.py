@@ -227,7 +227,9 @@ class Tracer:
             self.engine.end_call()
         return result
 
-    def _begin(self, block: Block, fitting: Any, args: tuple[Any, ...], arrays: list[NDArray], batch_axis: Any) -> dict[int, NDArray]:
+    def _begin(
+        self, block: Block, fitting: Any, args: tuple[Any, ...], arrays: list[NDArray], batch_axis: Any
+    ) -> dict[int, NDArray]:
         """Gives the deferred array that stands in for each argument, by its id."""
         if fitting is None and any(map(alias_of, arrays)):
             return {}  # it carries on what another block began, as a loss does

@@ -103,6 +103,7 @@ class Script:
             for self.number in range(steps):
                 self.x, self.y = numbers(ROWS, FEATURES, seed=self.number), labels(CLASSES, ROWS, seed=self.number)
                 step(self)
+                assert not (autograd.is_recording() or autograd.is_training())
             self.weights = [
                 each.asnumpy()
                 for net in self.nets

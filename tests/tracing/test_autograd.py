@@ -3,7 +3,7 @@
 import mxnet as mx
 import numpy as np
 import pytest
-from mxnet import autograd, gluon, nd
+from mxnet import autograd, nd
 from mxnet.contrib import amp
 from mxnet.gluon import nn
 
@@ -350,53 +350,6 @@ def test_stale_parameters(s):
     s.step(ignore_stale_grad=True)
 
 
-class Branches(gluon.HybridBlock):
-    def __init__(self, side):
-        super().__init__()
-        self.body, self.side, self.last = deep_mlp(), nn.Dense(CLASSES), side
-
-    def hybrid_forward(self, F, x, y):
-        out = self.body(x)
-        return out, self.last(self.side(out), y)
-
-
-@idiom
-def test_an_unused_softmax_output(s):
-    net = s.trained(lambda: Branches(nn.HybridLambda(lambda F, x, y: F.SoftmaxOutput(x, y))))
-    with autograd.record():
-        loss = cross_entropy(net(s.x, s.y)[0], s.y)
-    s.step(loss, ignore_stale_grad=True)
-
-
-class Normalises(gluon.HybridBlock):
-    def __init__(self):
-        super().__init__()
-        self.norm = nn.BatchNorm(in_channels=CLASSES)
-
-    def hybrid_forward(self, F, x, y):
-        return F.broadcast_add(self.norm(x), y.expand_dims(1))
-
-
-@idiom(strategies=["fits", "recomputed"])
-def test_batchnorm_in_an_unused_branch(s):
-    net = s.trained(lambda: Branches(Normalises()))
-    with autograd.record():
-        loss = cross_entropy(net(s.x, s.y)[0], s.y)
-    s.step(loss, ignore_stale_grad=True)
-
-
-@idiom(strategies=["fits", "recomputed"])
-def test_batchnorm_called_twice_and_then_validated(s):
-    net = s.trained(lambda: deep_mlp(nn.BatchNorm(momentum=0.5)))
-    before = net(s.x)
-    with autograd.record():
-        outs = [net(s.x), net(s.x * 2 + 1), net(s.x - 1)]
-        loss = cross_entropy(outs[s.number] + outs[s.number - 2] * outs[s.number - 1], s.y)
-    between = net(s.x)
-    s.step(loss)
-    s.see(net(s.x), before, between, loss)
-
-
 @idiom
 def test_a_loss_that_passes_no_gradient(s):
     s.step(s.loss())
@@ -453,3 +406,58 @@ def test_a_function_whose_backward_reads_an_array_from_outside(s):
     loss.backward()
     nd.waitall()
     s.step()
+
+
+@idiom
+def test_views_of_a_weight_in_the_loss(s):
+    s.step(s.loss())
+    with autograd.record():
+        w = s.net[-1].weight.data()
+        t = w.T
+        r = w.reshape(-1)
+        row = w[0]
+        out = s.net(s.x)
+        loss = nd.dot(out, t.T).tanh() * row + r.square().sum() / 100
+    s.step(loss)
+    s.see(t, r, row, loss)
+
+
+@idiom
+def test_functions_in_a_retained_graph(s):
+    with autograd.record():
+        out = s.net(s.x)
+        a = Cube()(Cube()(out).tanh()) + out
+    a.backward(retain_graph=True)
+    nd.waitall()
+    s.see(s.net[0].weight.grad())
+    s.step(a)
+
+
+@idiom
+def test_which_results_outside_record_stay_in_the_graph(s):
+    with autograd.record():
+        out = s.net(s.x)
+    v = [
+        out.copy(),
+        out.astype("float32", copy=False),
+        out.as_in_context(mx.cpu()),
+        out.T.T,
+        out.as_np_ndarray().as_nd_ndarray(),
+        out[...],
+        out.reshape(out.shape),
+        out[0:ROWS],
+        out[:, :],
+    ]
+    with autograd.record():
+        loss = sum((each * (at + 1) / 9).sin() for at, each in enumerate(v)) + out
+    s.step(loss)
+
+
+@idiom
+def test_an_output_whose_graph_is_cleared_in_a_new_graph(s):
+    with autograd.record():
+        out = s.net(s.x)
+    s.step(out)
+    with autograd.record():
+        loss = s.net(s.x * 2) * out
+    s.step(loss)

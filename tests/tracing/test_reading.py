@@ -8,7 +8,9 @@ import tempfile
 import mxnet as mx
 import numpy as np
 from mxnet import autograd, nd
+from mxnet.gluon import nn
 
+from tests.support import differential
 from tests.support.differential import CLASSES, ROWS, idiom
 from tests.support.nets import cross_entropy
 
@@ -280,3 +282,14 @@ def test_an_output_into_an_executor(s):
     e = (mx.sym.var("a") * 2).bind(mx.cpu(), {"a": loss})
     s.see(e.forward()[0])
     s.step(loss)
+
+
+def test_operators_on_a_large_output_are_fitted_after_it_has_been_read():
+    def step(s):
+        out = s.trained(lambda: nn.Dense(1 << 15), memory_limit="12MiB")(s.x)
+        s.see(out)
+        s.see((out.tile((1, 8)) ** 2).sum(axis=1))
+
+    script = differential.fitted(step, "hybrid", {}, steps=1)
+    differential.assert_same(script, differential.plain(step, "hybrid", 1), differential.TOLERANCE)
+    assert 0 < max(shapes[0][0] for name, shapes in script.ran if name == "tile") < ROWS

@@ -449,3 +449,16 @@ def test_assigning_to_a_part_inside_record_is_refused(s):
         with s.raises(mx.MXNetError):
             buffer[0] = out
     s.step(out)
+
+
+@idiom
+def test_outputs_written_to_each_other(s):
+    s.step(s.loss())
+    a, b = s.net(s.x), s.net(s.x * 2)
+    c = a + b
+    a[b.argmax(axis=0)] = b[:4]
+    b[:, 1:3] *= a[:, :2]
+    a[:] = b
+    b += 1
+    a.copyto(c[:])
+    s.see(a, b, c)
