@@ -5,6 +5,7 @@ from mxnet.gluon import nn
 
 import autofit
 
+from .support import ran
 from .support.nets import MODES, backward, cross_entropy, error, gradient, labels, numbers, ready, small_mlp
 
 X, Y = numbers(7, 6), labels(4, 7)
@@ -34,9 +35,10 @@ def test_each_row_goes_forward_once():
 
     with autofit.Trainer(net, "sgd", micro_batch=3) as trainer:
         for _ in range(3):
-            rows.clear()
-            trainer.forward_backward(loss, X, Y)
-    assert rows == [3, 3, 1]
+            with ran.shapes() as seen:
+                trainer.forward_backward(loss, X, Y)
+    assert rows == [7] * 3
+    assert [shapes[0][0] for name, shapes in seen if name == "log_softmax"] == [3, 3, 1]
 
 
 @pytest.mark.parametrize("size", [2, None])
@@ -50,12 +52,15 @@ def test_each_row_goes_forward_once():
     ],
     ids=["mean", "by rows", "by a count", "max"],
 )
-def test_a_loss_that_is_no_sum_over_rows_is_refused(reduce, size):
-    net = ready(small_mlp)
-    with autofit.Trainer(net, "sgd", micro_batch=size) as trainer, pytest.raises(
-        autofit.SplitError, match="sum over rows"
-    ):
-        trainer.forward_backward(lambda x, y: reduce(cross_entropy(net(x), y), y), X, Y)
+def test_a_loss_that_is_no_sum_over_rows(reduce, size):
+    net, plain = ready(small_mlp, "imperative", X), ready(small_mlp, "imperative", X)
+    with autograd.record():
+        want = reduce(cross_entropy(plain(X), Y), Y)
+    want.backward()
+    with autofit.Trainer(net, "sgd", micro_batch=size) as trainer, ran.shapes() as seen:
+        loss = trainer.forward_backward(lambda x, y: reduce(cross_entropy(net(x), y), y), X, Y)
+        assert error(loss.asnumpy(), want.asnumpy()) < 1e-6 and error(gradient(net), gradient(plain)) < 1e-6
+    assert ran.rows(seen, "FullyConnected") == ({2, 1} if size else set())
 
 
 def test_a_scalar_sum_is_one():

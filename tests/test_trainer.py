@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+import warnings
 
 import mxnet as mx
 import numpy as np
@@ -13,6 +14,7 @@ from mxnet.gluon import nn
 
 import autofit
 
+from .support import ran
 from .support.nets import (
     MODES,
     backward,
@@ -180,7 +182,7 @@ def test_head_gradients_and_a_retained_graph():
 
 
 @pytest.mark.parametrize("create_graph", [False, True])
-def test_autograd_grad_raises_when_split_and_works_when_whole(create_graph):
+def test_autograd_grad_works_whole_and_split(create_graph):
     def input_gradient(net):
         x = X.copy()
         x.attach_grad()
@@ -193,8 +195,9 @@ def test_autograd_grad_raises_when_split_and_works_when_whole(create_graph):
     want, net = input_gradient(ready(build)), ready(build)
     with autofit.Trainer(net, "sgd"):
         assert np.array_equal(input_gradient(net), want)
-    with autofit.Trainer(net, "sgd", micro_batch=2), pytest.raises(autofit.SplitError, match="attach_grad"):
-        input_gradient(net)
+    with autofit.Trainer(net, "sgd", micro_batch=2), ran.shapes() as seen, warnings.catch_warnings(record=True):
+        assert error(input_gradient(net), want) < 1e-6
+    assert ran.rows(seen, "FullyConnected") == (set() if create_graph else {2, 1})  # a second derivative runs whole
 
 
 class Tied(nn.HybridBlock):
@@ -292,13 +295,15 @@ def test_the_nets_hooks_see_the_whole_batch_once():
     assert seen == [((7, 6), (7, 4))]
 
 
-def test_an_activation_smuggled_out_by_a_hook_is_refused():
-    net, kept = ready(small_mlp), {}
-    net[0].register_forward_hook(lambda block, args, out: kept.update(out=out))
-    with autofit.Trainer(net, "sgd", micro_batch=2), pytest.raises(autofit.SplitError, match="did not return"):
+def test_an_activation_smuggled_out_by_a_hook_gets_its_gradient():
+    def script(net):
+        kept = {}
+        net[0].register_forward_hook(lambda block, args, out: kept.update(out=out))
         with autograd.record():
             loss = net(X).sum() + kept["out"].sum()
         loss.backward()
+
+    compare(small_mlp, script)
 
 
 def test_hybridizing_and_freezing_later():
@@ -324,13 +329,13 @@ def test_a_step_without_a_fitted_call_warns_once():
 
 def test_close_releases_the_net_and_removes_every_patch():
     originals = gluon.Block.__call__, mx.base._LIB.MXAutogradBackwardEx
-    net, rows = ready(small_mlp), []
-    net[0].register_forward_pre_hook(lambda block, args: rows.append(len(args[0])))
-    with autofit.Trainer(net, "sgd", micro_batch=2) as trainer:
+    net = ready(small_mlp)
+    with autofit.Trainer(net, "sgd", micro_batch=2) as trainer, ran.shapes() as seen:
         backward(net, X, Y)
-    assert max(rows) < 7
-    train(net, trainer, 1)
-    assert rows[-1] == 7
+    assert ran.rows(seen, "FullyConnected") == {2, 1}
+    with ran.shapes() as seen:
+        train(net, trainer, 1)
+    assert not seen and type(net(X)) is nd.NDArray
     assert trainer.plan.micro_batch == 2
     assert (gluon.Block.__call__, mx.base._LIB.MXAutogradBackwardEx) == originals
 

@@ -9,7 +9,7 @@ from mxnet.gluon import nn, rnn
 
 import autofit
 
-from .support import nets
+from .support import nets, ran
 
 VOCABULARY, WIDTH, ROWS = 50, 12, 7
 
@@ -119,18 +119,17 @@ def test_backward_sees_the_dropout_that_forward_used():
     assert np.isclose(nd.sum(weight.data() * weight.grad()).asscalar(), nd.sum(logits**2).asscalar(), rtol=1e-4)
 
 
-def test_logits_that_break_the_budget_are_refused_and_forward_backward_fits_them():
-    data, limit = batches(20, 32, count=1, vocabulary=8000), "32MiB"
+@pytest.mark.parametrize("loop", [unchanged, with_forward_backward])
+def test_logits_that_would_break_the_budget_never_exist_whole(loop):
+    data = batches(20, 32, count=1, vocabulary=8000)
 
     def build():
         return WordModel(rnn.LSTM, vocabulary=8000)
 
-    with pytest.raises(autofit.DoesNotFitError, match="forward_backward"):
-        model = nets.ready(build)
-        with autofit.Trainer(model, "sgd", memory_limit=limit) as trainer:
-            unchanged(model, trainer, *data[0], model.rnn.begin_state(32))
-    with autofit.Trainer(model, "sgd", memory_limit=limit) as trainer:
-        with_forward_backward(model, trainer, *data[0], model.rnn.begin_state(32))
+    model = nets.ready(build)
+    with autofit.Trainer(model, "sgd", memory_limit="32MiB") as trainer, ran.shapes() as seen:
+        loop(model, trainer, *data[0], model.rnn.begin_state(32))
     plain = nets.ready(build)
     unchanged(plain, None, *data[0], plain.rnn.begin_state(32))
     assert trainer.plan.micro_batch < 32 and nets.error(nets.gradient(model), nets.gradient(plain)) < 1e-4
+    assert 0 < max(ran.rows(seen, "FullyConnected")) < 20 * 32

@@ -14,6 +14,7 @@ from ..graph.nodes import Value
 from ..internals import blocks, graphs
 from ..internals.arrays import reshaped, set_to_zero, zeros
 from ..tracing.tape import Tensor
+from .parts import InMemory, Span
 
 
 def is_sparse(tensor: Tensor) -> bool:
@@ -64,9 +65,16 @@ class ParameterSums:
             for buffers in stale.values():
                 set_to_zero(buffers)
 
-    def add(self, value: Value, gradient: NDArray) -> None:
+    def add(self, value: Value, gradient: NDArray, span: Span | None = None) -> None:
+        """With a span, of a parameter that is itself cut, as positions are with the time axis."""
         buffer = self._buffers[value]
-        if is_sparse(self._leaves[value]):
+        if span is not None and not is_sparse(self._leaves[value]):
+            InMemory(value.spec, buffer).add(gradient, span)
+        elif span is not None:
+            padded = InMemory(value.spec, zeros(value.spec))
+            padded.write(gradient, span)
+            self.add(value, padded.read())
+        elif is_sparse(self._leaves[value]):
             is_first = value not in self._sparse
             self._sparse[value] = gradient if is_first else mx.nd.elemwise_add(self._sparse[value], gradient)
         elif value in self._adding:

@@ -165,7 +165,7 @@ class Machine:
 
     def _add_gradient(self, value: Value, gradient: NDArray, span: Span | None = None, is_summed: bool = False) -> None:
         if value in self._run.sums:
-            return self._run.sums.add(value, gradient)
+            return self._run.sums.add(value, gradient, span)
         if value in self.gradients:
             total = self.gradients[value]
             if isinstance(total, (Filled, Borrowed)):

@@ -17,8 +17,8 @@ from ..graph.nodes import Shape, Spec
 _names: dict[tuple[int, int], str] = {}
 
 
-@functools.lru_cache(maxsize=None)
 def context_of(device: str) -> mx.Context:
+    """A new one each time: `with` on one that is entered already would never restore the default."""
     kind, _, number = device.partition("(")
     return mx.Context(kind, int(number[:-1]))
 

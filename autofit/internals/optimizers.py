@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from typing import Any, Callable, Iterable, NamedTuple
 
@@ -67,14 +68,14 @@ def trainer_bytes(trainer: Trainer, ctx: mx.Context, allocated: Callable[[int], 
     if not weights:
         return TrainerBytes()
     padded = [
-        (allocated(data.size * (width := np.dtype(data.dtype).itemsize)) // width, data.dtype)
+        (allocated(math.prod(data.shape) * (width := np.dtype(data.dtype).itemsize)) // width, data.dtype)
         for data in weights.values()
     ]
     update = state_bytes(trainer._optimizer, [max(padded, key=lambda each: each[0])])
     total = 0 if hasattr(updater_on(trainer, ctx), "put_away") else state_bytes(trainer._optimizer, padded)
     if len(trainer._contexts) > 1 or trainer._distributed:
         # A store keeps its own copy of each weight, and a buffer in which it merges the gradients.
-        total += 2 * sum(data.size * np.dtype(data.dtype).itemsize for data in weights.values())
+        total += 2 * sum(math.prod(data.shape) * np.dtype(data.dtype).itemsize for data in weights.values())
     updated = trainer._kv_initialized and (trainer._update_on_kvstore or trainer._updaters[0].states)
     return TrainerBytes(total, 0, update) if updated else TrainerBytes(0, total, update)
 

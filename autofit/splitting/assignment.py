@@ -64,21 +64,24 @@ class _Search:
     def widest(self, value: Value, options: Iterable[Rows], taken: Mapping[Node, Split]) -> Splits:
         return max((self.flood(value, rows, taken) for rows in options), key=_bytes, default={})
 
-    def follow(self, entry: Value, rows: Rows) -> tuple[Splits, int]:
-        """As `flood`, and on past the nodes that run whole. Also gives the bytes that those touch."""
+    def follow(self, entry: Value, rows: Rows) -> tuple[Splits, set[Node]]:
+        """As `flood`, and on past the nodes that run whole. Also gives all that come after the entry and are not cut."""
         found = self.flood(entry, rows, self.splits)
-        taken, carrying, blocked = collections.ChainMap(found, self.splits), {entry}, []
+        taken, carrying, blocked = collections.ChainMap(found, self.splits), {entry}, set()
+        after = {entry}
         for node in self._graph.nodes:
+            if not after.isdisjoint(node.inputs):
+                after.update(node.outputs)
+                blocked.update([node] * (node not in taken))
             if node in found:
                 carrying.update(node.outputs if found[node].outputs else ())
             elif node not in self.splits and not carrying.isdisjoint(node.inputs):
-                blocked.append(node)
                 for value in node.outputs:
                     axes = [axis for axis, size in enumerate(value.shape) if size % rows.count == 0]
                     axes.sort(key=lambda axis: value.shape[axis] != rows.count)
                     found.update(self.widest(value, (Rows(axis, 1, rows.count) for axis in axes[:2]), taken))
                     carrying.update([value] if axes else ())
-        return found, _bytes(blocked)
+        return found, blocked
 
     def _readings(self, entry: Value) -> Iterator[Rows]:
         given = self._graph.entries[entry].axis
@@ -93,12 +96,12 @@ class _Search:
         for reader, position in self._graph.readers.get(entry, ()):
             if reader in self.splits and (rows := self.splits[reader].inputs[position]):
                 return rows.count
-        best: tuple[Splits, int, int] | None = None
+        best: tuple[Splits, set[Node], int] | None = None
         for rows in self._readings(entry):
             found, blocked = self.follow(entry, rows)
-            if best is None or 2 * blocked < best[1]:
+            if best is None or 2 * _bytes(blocked - best[1]) < _bytes(best[1] - blocked):
                 best = found, blocked, rows.count
-            if not blocked:
+            if not any(value.nbytes > value.spec.dtype.itemsize for node in best[1] for value in node.inputs):
                 break
         if best is not None and best[2] > 1:
             self.splits.update(best[0])

@@ -98,6 +98,7 @@ def _standing(budget: Budget) -> str:
         "the weights of nets that are not trained": budget.standing.other_nets,
         "the batch's inputs": budget.inputs,
         "earlier results": budget.held,
+        "MXNet's own": budget.fixed_margin,
     }
     return ", ".join(f"{name} {size(count)}" for name, count in parts.items() if count)
 
@@ -112,7 +113,7 @@ def more_memory(budget: Budget, need: int) -> str:
 def nothing_is_left(budget: Budget) -> DoesNotFitError:
     remedy = "Use a larger device" if budget.standing.trained >= budget.capacity else f"Raise {_name('memory_limit')}"
     return DoesNotFitError(
-        f"No micro-batch can help: what does not depend on it takes {size(budget.taken)} ({_standing(budget)}), and the "
+        f"No micro-batch can help: what does not depend on it takes {size(budget.taken + budget.fixed_margin)} ({_standing(budget)}), and the "
         f"budget is {size(budget.total)}. {remedy}, or use a smaller net, fewer trained parameters or an optimizer with "
         "less state."
     )
@@ -128,8 +129,8 @@ def nothing_fits(leanest: Program, budget: Budget, batch: int, forbidden: str) -
     is_one_row = max(sizes_of(leanest, batch, ())) == 1
     what = "A batch of one" if is_one_row else f"The batch of {batch}"
     return DoesNotFitError(
-        f"{what} does not fit: it needs {size(budget.taken + leanest.need)} (one pass {size(leanest.need)}, "
-        f"{_standing(budget)}), and the budget is {size(budget.total)}. Its largest array comes from "
+        f"{what} does not fit: it needs {size(budget.taken + budget.fixed_margin + leanest.need)} (one pass "
+        f"{size(leanest.need)}, {_standing(budget)}), and the budget is {size(budget.total)}. Its largest array comes from "
         f"{_largest_of_all(leanest)}. {more_memory(budget, leanest.need)}, or use smaller inputs or a smaller net."
         + forbidden
     )

@@ -22,3 +22,8 @@ def shapes():
 
     with mock.patch.object(Machine, "_apply", noting), mock.patch.object(Machine, "forward_once", noting_once):
         yield seen
+
+
+def rows(seen, operator):
+    """The lengths of the first input that this operator has had."""
+    return {shapes[0][0] for name, shapes in seen if name == operator}

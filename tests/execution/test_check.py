@@ -1,4 +1,4 @@
-"""The check: faults of grad_req="add" are found and worked around, and coupled rows are refused."""
+"""The check: faults of grad_req="add" are found and worked around, and coupled rows run whole."""
 
 import mxnet as mx
 import numpy as np
@@ -8,7 +8,8 @@ from mxnet.gluon import nn, rnn
 
 import autofit
 
-from .support.nets import MODES, error, gradient, labels, numbers, ready, small_mlp, stack, weights
+from ..support import ran
+from ..support.nets import MODES, error, gradient, labels, numbers, ready, small_mlp, stack, weights
 
 WORDS = nd.array([0, 1, 2, 3, 4, 7])
 
@@ -189,30 +190,30 @@ COUPLED = {
 
 
 @pytest.mark.parametrize("coupling", COUPLED)
-def test_coupled_rows_are_refused_before_any_update_but_train_whole(coupling):
+def test_coupled_rows_are_exact_and_the_rest_is_split(coupling):
     def build():
         return Wrapped(COUPLED[coupling])
 
     x = numbers(8, 6)
     want, net = run(ready(build), x), ready(build)
-    with autofit.Trainer(net, "sgd", micro_batch=2), pytest.raises(autofit.SplitError, match="cannot be split"):
-        run(net, x)
-    assert autofit.verify(net, x).split_problem
+    with autofit.Trainer(net, "sgd", micro_batch=2), ran.shapes() as seen:
+        assert error(run(net, x), want) < 1e-5
+    assert ran.rows(seen, "FullyConnected") == {2}
     with autofit.Trainer(net, "sgd"):
         assert np.array_equal(run(net, x), want)
 
 
-def test_coupling_that_is_switched_on_later_is_found():
-    net, x = ready(lambda: Wrapped(nd.tanh)), numbers(8, 6)
+def test_coupling_that_is_switched_on_later_is_followed():
+    x = numbers(8, 6)
+    net, plain = (ready(lambda: Wrapped(nd.tanh), "imperative", x) for _ in range(2))
     with autofit.Trainer(net, "sgd", micro_batch=2):
         run(net, x)
-        net.function = COUPLED["centred"]
-        with pytest.raises(autofit.SplitError):
-            run(net, x)
+        net.function = plain.function = COUPLED["centred"]
+        assert error(run(net, x), run(plain, x)) < 1e-5
 
 
 class Gated(gluon.Block):
-    """Only rows with a large first value reach the clipped weight, and the check's rows have none."""
+    """Only rows with a large first value reach the clipped weight."""
 
     def __init__(self):
         super().__init__()
@@ -222,12 +223,12 @@ class Gated(gluon.Block):
         return self.dense(x) + self.rare(x[:, 0] * (x[:, 0] > 5))
 
 
-def test_a_parameter_that_the_check_could_not_verify_is_summed_by_hand():
+def test_a_fault_is_found_whatever_the_data():
     x = numbers(10, 2)
     x[1, 0] = x[7, 0] = 9
-    net = ready(Gated)
-    with autofit.Trainer(net, "sgd", micro_batch=2):
-        assert error(run(net, x), run(ready(Gated), x)) < 1e-5
+    want, net = run(ready(Gated), x), ready(Gated)
+    with autofit.Trainer(net, "sgd", micro_batch=2), pytest.warns(autofit.AutofitWarning, match=name_of(net.rare)):
+        assert error(run(net, x), want) < 1e-5
 
 
 class Branching(gluon.Block):

@@ -1,4 +1,4 @@
-"""Where the rows lie in inputs and outputs is found by experiment."""
+"""Where the rows lie in inputs and outputs is read off the graph."""
 
 import mxnet as mx
 import numpy as np
@@ -7,9 +7,10 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn, rnn
 
 import autofit
-from autofit.batch.tree import flatten
+from autofit.internals.nesting import flatten
 
-from .support.nets import error, gradient, numbers, ready
+from ..support import ran
+from ..support.nets import error, gradient, numbers, ready
 
 
 class Recurrent(gluon.Block):
@@ -50,8 +51,9 @@ def results(net, *args):
 
 def assert_split_is_exact(build, *args, rows, **options):
     want, net = results(ready(build), *args), ready(build)
-    with autofit.Trainer(net, "sgd", micro_batch=2, **options) as trainer:
+    with autofit.Trainer(net, "sgd", micro_batch=2, **options) as trainer, ran.shapes() as seen:
         got = results(net, *args)
+        assert all(shapes[0][1] <= 2 for name, shapes in seen if name == "RNN") and seen
         assert (trainer.plan.batch, trainer.plan.micro_batch) == (rows, 2)
     assert [each.shape for each in got] == [each.shape for each in want]
     assert max(map(error, got, want)) < 1e-5
@@ -80,20 +82,22 @@ def test_a_shared_input_that_happens_to_have_as_many_rows(batch_axis):
     assert_split_is_exact(build, numbers(4, 7, 3), numbers(7, 5), rows=7, batch_axis=batch_axis)
 
 
-def test_a_wrong_given_axis_is_an_error():
-    net = ready(lambda: Recurrent(CASES["time-major"]))
-    with autofit.Trainer(net, "sgd", micro_batch=2, batch_axis=0), pytest.raises(
-        autofit.SplitError, match="batch_axis"
-    ):
-        results(net, numbers(6, 6, 3))
+def test_a_wrong_given_axis_is_still_exact():
+    def build():
+        return Recurrent(CASES["time-major"])
+
+    x = numbers(6, 6, 3)
+    want, net = results(ready(build), x), ready(build)
+    with autofit.Trainer(net, "sgd", micro_batch=2, batch_axis=0), ran.shapes() as seen:
+        assert max(map(error, results(net, x), want)) < 1e-5
+    assert {shapes[0] for name, shapes in seen if name == "RNN"} == {(6, 2, 3)}  # time is never cut
 
 
-def test_a_mean_weighted_by_the_data_is_refused():
-    net = ready(lambda: Recurrent(lambda lstm, x: (lstm(x)[:, :, :3] * (x > 0)).sum() / (x > 0).sum()))
-    with autofit.Trainer(net, "sgd", micro_batch=2), pytest.raises(
-        autofit.SplitError, match="neither a sum nor a mean"
-    ):
-        results(net, numbers(9, 8, 3))
+def test_a_mean_weighted_by_the_data():
+    def build():
+        return Recurrent(lambda lstm, x: (lstm(x)[:, :, :3] * (x > 0)).sum() / (x > 0).sum())
+
+    assert_split_is_exact(build, numbers(9, 8, 3), rows=8)
 
 
 def test_a_net_that_cannot_run_one_row():
@@ -156,7 +160,8 @@ def test_time_major_rows_of_four_axes():
     assert_split_is_exact(lambda: Recurrent(lambda lstm, x: lstm(x.sum(axis=3))), numbers(4, 7, 3, 2), rows=7)
 
 
-def test_folded_targets_are_asked_for_unfolded():
-    net = ready(lambda: Recurrent(lambda lstm, x, y: nd.pick(lstm(x).reshape((-1, 5)), y)))
-    with autofit.Trainer(net, "sgd", micro_batch=2), pytest.raises(autofit.BatchError, match=r"pass it as \(4, 7\)"):
-        results(net, numbers(4, 7, 3), nd.zeros(28))
+def test_folded_targets():
+    def build():
+        return Recurrent(lambda lstm, x, y: nd.pick(lstm(x).reshape((-1, 5)), y))
+
+    assert_split_is_exact(build, numbers(4, 7, 3), nd.arange(28) % 5, rows=7)

@@ -1,26 +1,23 @@
 """Recomputation changes neither the gradient nor the running statistics, and the planner uses it where it helps."""
 
-import contextlib
 import functools
 import os
 import re
-from unittest import mock
 
-import numpy as np
+import mxnet as mx
 import pytest
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 from mxnet.gluon.model_zoo import vision
-from mxnet.ndarray import register
 
 import autofit
-from autofit.execution import failures
-from autofit.internals import operators
+from autofit.devices import recovery as failures
 
-from .support import memcap
-from .support.isolation import isolated
-from .support.memcap import MIB
-from .support.nets import MODES, backward, error, gradient, labels, numbers, ready, stack, weights
+from ..support import memcap
+from ..support.card import on_card
+from ..support.isolation import isolated
+from ..support.memcap import MIB
+from ..support.nets import MODES, backward, error, gradient, labels, numbers, ready, stack, weights
 
 
 def deep(layers=24, norm=nn.BatchNorm):
@@ -79,33 +76,7 @@ def test_names_files_and_export_are_unchanged(tmp_path):
     assert max(error(each(x).asnumpy(), net(x).asnumpy()) for each in (loaded, exported)) < 1e-5
 
 
-@contextlib.contextmanager
-def statistics_moving_in_forward():
-    """cuDNN's order, for want of a GPU: the statistics move in forward, and backward leaves them alone."""
-    original = register._imperative_invoke
-
-    def invoke(handle, inputs, keys, values, *rest):
-        attrs = dict(zip(keys, map(str, values)))
-        if (
-            operators._operator_name(handle) != "BatchNorm"
-            or attrs.get("use_global_stats") == "True"
-            or not autograd.is_training()
-        ):
-            return original(handle, inputs, keys, values, *rest)
-        rows = np.moveaxis(inputs[0].asnumpy(), 1, -1).reshape(-1, inputs[1].size)
-        with autograd.pause(), operators.observing(None):
-            for running, batch in zip(inputs[3:], (rows.mean(axis=0), rows.var(axis=0))):
-                running.detach()[:] = 0.9 * running.asnumpy() + 0.1 * batch
-            scratch = [nd.zeros(inputs[1].shape) for _ in range(2)]
-        return original(handle, [*inputs[:3], *scratch], keys, values, *rest)
-
-    with mock.patch.object(register, "_imperative_invoke", invoke):
-        yield
-
-
-@pytest.mark.parametrize("order", [contextlib.nullcontext, statistics_moving_in_forward], ids=["backward", "forward"])
-@pytest.mark.parametrize("options", [{"recompute": True}, {"micro_batch": 3}, {"micro_batch": 3, "recompute": True}])
-def test_statistics_move_once_a_step_in_either_order(order, options):
+def statistics_move_once_a_step(options):
     class Norm(nn.Block):
         def __init__(self):
             super().__init__()
@@ -125,7 +96,7 @@ def test_statistics_move_once_a_step_in_either_order(order, options):
         return net
 
     x, net, plain = numbers(6, 64, 3, 1) + 1, ready(build), ready(build)
-    with order(), autofit.Trainer(net, "sgd", batchnorm="per_micro_batch", **options) as trainer:
+    with autofit.Trainer(net, "sgd", batchnorm="per_micro_batch", **options) as trainer:
         for _ in range(2):
             with autograd.record():
                 out = net(x)
@@ -138,6 +109,17 @@ def test_statistics_move_once_a_step_in_either_order(order, options):
     # After a split, only the first layer has seen what it would have seen in the whole batch.
     compared = (net[0], plain[0]) if "micro_batch" in options else (net, plain)
     assert error(*map(weights, compared)) < 1e-5
+
+
+def on_the_card(options):
+    with mx.gpu():
+        statistics_move_once_a_step(options)
+
+
+@pytest.mark.parametrize("where", ["cpu", "card"])
+@pytest.mark.parametrize("options", [{"recompute": True}, {"micro_batch": 3}, {"micro_batch": 3, "recompute": True}])
+def test_statistics_move_once_a_step_whether_in_backward_or_with_cudnn_in_forward(where, options):
+    statistics_move_once_a_step(options) if where == "cpu" else on_card(on_the_card, options)
 
 
 def test_the_mirror_variable_asks_for_recomputation_and_is_hidden_from_mxnet(monkeypatch):
@@ -165,7 +147,7 @@ def capped(limit, rows, length, live, layers=30, **options):
 def test_live_batchnorm_is_recomputed_whole_before_it_is_split():
     want, _, peak, _ = isolated(capped, None, 32, 128, True)
     plans = []
-    for share in (0.6, 0.95):
+    for share in (0.4, 0.6):
         got, plan, _, refusals = isolated(capped, int(peak * share), 32, 128, True)
         assert (plan.micro_batch, plan.recompute, refusals) == (32, True, 0)
         assert error(got, want) < 1e-5
@@ -173,19 +155,19 @@ def test_live_batchnorm_is_recomputed_whole_before_it_is_split():
     assert plans[0].peak < plans[1].peak  # with more room, less is recomputed
 
 
+@pytest.mark.filterwarnings("ignore:To keep BatchNorm exact")
 def test_exact_refuses_with_a_limit_that_does():
-    refusal = isolated(capped, 24 * MIB, 16, 256, True, batchnorm="exact")
+    refusal = isolated(capped, 3 * MIB, 16, 256, True, batchnorm="exact")
     assert isinstance(refusal, autofit.DoesNotFitError)
     limit = int(re.search(r'memory_limit="(\d+)MiB"', str(refusal))[1]) * MIB
     _, plan, _, refusals = isolated(capped, limit, 16, 256, True, batchnorm="exact")
-    assert (plan.micro_batch, plan.recompute, refusals) == (16, True, 0)
+    assert (plan.is_exact, plan.recompute, refusals) == (True, True, 0)
 
 
-@pytest.mark.filterwarnings("ignore:.*could not be compared")
 def test_split_and_recomputed_when_one_sample_does_not_fit():
     want = isolated(capped, None, 3, 4096, False)[0]
     one_sample = isolated(capped, None, 1, 4096, False)[2]
-    got, plan, _, refusals = isolated(capped, int(one_sample * 0.6), 3, 4096, False)
+    got, plan, _, refusals = isolated(capped, int(one_sample * 0.4), 3, 4096, False)
     assert (plan.micro_batch, plan.recompute, refusals) == (1, True, 0)
     assert error(got, want) < 1e-5
 

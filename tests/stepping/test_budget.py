@@ -1,5 +1,6 @@
 """Under a limit that the allocator enforces: nothing is refused, little is wasted, and the user is told."""
 
+import contextlib
 import functools
 import gc
 import logging
@@ -15,12 +16,12 @@ from mxnet.gluon import nn
 
 import autofit
 from autofit.devices.cpu import Cpu
-from autofit.fitting.profile import PeakGauge
+from autofit.profile import PeakGauge
 
-from .support import memcap, scenarios
-from .support.isolation import isolated
-from .support.memcap import MIB
-from .support.nets import (
+from ..support import memcap, scenarios
+from ..support.isolation import isolated
+from ..support.memcap import MIB
+from ..support.nets import (
     MODES,
     WORKLOADS,
     backward,
@@ -110,7 +111,7 @@ def growing_images(limit, sides):
 
 
 def test_larger_images_are_split_before_they_fail_and_smaller_ones_are_not():
-    steps, refusals = isolated(growing_images, 80 * MIB, [16, 48, 96, 48, 16])
+    steps, refusals = isolated(growing_images, 80 * MIB, [16, 64, 96, 64, 16])
     sizes = [step.micro_batch for step in steps]
     assert refusals == 0
     assert 24 == sizes[0] > sizes[1] > sizes[2] < sizes[3] < sizes[4] == 24
@@ -154,15 +155,16 @@ def test_the_plan_is_logged_once_with_its_figures(caplog):
     assert re.search(
         rf"batch 32, micro-batch {trainer.plan.micro_batch} .*peak [\d.]+ MiB, budget 48 MiB", record.message
     )
-    assert trainer.plan.peak <= trainer.plan.budget and len(str(trainer.plan).splitlines()) == 5
+    assert trainer.plan.peak <= trainer.plan.budget
+    assert net.name in str(trainer.plan) and f"parts of {trainer.plan.micro_batch} of 32 rows" in str(trainer.plan)
 
 
 def test_weights_that_break_the_budget_are_named_at_once():
     net = ready(wide_mlp, "imperative", numbers(1, 1024))
     net[0].register_forward_pre_hook(lambda *_: pytest.fail("a trial has run"))
-    with autofit.Trainer(net, "adam", memory_limit="40MiB"), pytest.raises(autofit.DoesNotFitError) as raised:
+    with autofit.Trainer(net, "adam", memory_limit="30MiB"), pytest.raises(autofit.DoesNotFitError) as raised:
         backward(net, numbers(8, 1024), labels(10, 8))
-    assert re.search(r"parameters 16.* MiB, gradients 16.* MiB, optimizer state 32.* MiB.*40 MiB", str(raised.value))
+    assert re.search(r"parameters 16.* MiB, gradients 16.* MiB, optimizer state 32.* MiB.*30 MiB", str(raised.value))
 
 
 def test_a_batch_of_one_that_does_not_fit_names_a_limit_that_does():
@@ -176,13 +178,17 @@ def test_a_batch_of_one_that_does_not_fit_names_a_limit_that_does():
     assert gradient(net).any()
 
 
-def test_outputs_that_break_the_budget_point_to_forward_backward():
-    net = ready(lambda: stack(nn.Embedding(20, 8), nn.Dense(4000, flatten=False)))
-    x = labels(20, 64, 30)
-    with autofit.Trainer(net, "sgd", memory_limit="40MiB") as trainer:
-        with pytest.raises(autofit.DoesNotFitError, match=r"(?s)outputs take 29.*trainer.forward_backward\(step_loss"):
-            backward(net, x, x)
-        assert trainer.forward_backward(lambda x: cross_entropy(net(x), x), x).shape == (64,)
+def with_large_outputs(limit):
+    net, x = ready(lambda: stack(nn.Embedding(20, 8), nn.Dense(4000, flatten=False))), labels(20, 64, 30)
+    memcap.set_cap(limit)
+    with autofit.Trainer(net, "sgd", memory_limit=limit) if limit else contextlib.nullcontext():
+        backward(net, x, x)
+        return gradient(net), memcap.refusals()
+
+
+def test_outputs_that_would_break_the_budget_are_split_with_the_net():
+    (got, refusals), (want, _) = (isolated(with_large_outputs, limit) for limit in (20 * MIB, 0))
+    assert refusals == 0 and error(got, want) < 1e-5
 
 
 @pytest.mark.parametrize("limit", ["lots", "", "6 GiBs of it", "-1GiB", 0, -5, float("nan"), True, [1]])

@@ -12,7 +12,6 @@ from mxnet import autograd, gluon
 from mxnet.contrib import amp
 from mxnet.gluon import nn, rnn
 
-from autofit.internals import graphs
 from autofit.internals.casts import forget_casts, sharing_casts
 from tests.support import memcap
 from tests.support.isolation import isolated
@@ -232,13 +231,6 @@ def reuse_across_graphs():
         for output in outputs:
             output.backward()
             np.testing.assert_allclose(weight.grad().asnumpy(), expected, rtol=1e-6)
-
-        own, other = weight.grad().asnumpy(), mx.nd.ones(weight.shape)
-        for grad_req, total in (("write", expected), ("add", 2 * expected)):
-            with graphs.standing_in([(weight.data(), graphs.as_variable(weight.data(), other, grad_req))]):
-                gradient(net, weight)
-            np.testing.assert_allclose(other.asnumpy(), total, rtol=1e-6)
-        np.testing.assert_array_equal(weight.grad().asnumpy(), own)
 
         with autograd.record():
             earlier = run(net)

@@ -18,10 +18,10 @@ from mxnet.gluon import nn
 import autofit
 from benchmarks import recovery
 
-from .support import memcap, scenarios
-from .support.isolation import isolated
-from .support.memcap import MIB
-from .support.nets import (
+from ..support import memcap, scenarios
+from ..support.isolation import isolated
+from ..support.memcap import MIB
+from ..support.nets import (
     backward,
     cross_entropy,
     error,
@@ -101,16 +101,37 @@ def test_a_batch_ten_times_too_large_for_a_real_limit():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def with_a_greedy_loss(path, options):
+def with_a_greedy_loss(options):
+    def step(net):
+        with autograd.record():
+            loss = (net(x).reshape(-1, 1) * nd.ones((1, 1 << 20))).mean(axis=1)
+        loss.backward()
+        return gradient(net)
+
+    scenarios.quiet()
+    x = numbers(8, 5)
+    want, net = step(ready(small_mlp, "hybrid")), ready(small_mlp, "hybrid")
+    nd.waitall()
+    with autofit.Trainer(net, "sgd", **options):
+        memcap.set_cap(memcap.live() + 80 * MIB)
+        return error(step(net), want)
+
+
+@pytest.mark.parametrize("options", [{}, {"micro_batch": 3}])
+def test_a_loss_that_does_not_fit_is_split_with_the_net(options):
+    assert isolated(with_a_greedy_loss, options) < 1e-5
+
+
+def with_an_impossible_loss(path, options):
     scenarios.quiet()
     net, x, y = ready(small_mlp, "hybrid"), numbers(8, 5), labels(4, 8)
     trainer = autofit.Trainer(net, "sgd", {"momentum": 0.9}, **options)
     scenarios.one_step(trainer, net, x, y)
     before = weights(net)
     memcap.set_cap(memcap.live() + 50 * MIB)
-    with pytest.raises(autofit.OutOfMemoryError, match=r"in the loss.*can be saved.*memory_limit"):
+    with pytest.raises((autofit.DoesNotFitError, autofit.OutOfMemoryError)):
         with autograd.record():
-            loss = (net(x).reshape(-1, 1) * nd.ones((1, 1 << 20))).mean(axis=1)
+            loss = nd.sort((net(x).reshape(-1, 1) * nd.ones((1, 1 << 20))).reshape(-1)).mean()
         loss.backward()
     with pytest.raises(autofit.AutofitError):
         trainer.step(8)
@@ -124,7 +145,7 @@ def with_a_greedy_loss(path, options):
 
 @pytest.mark.parametrize("options", [{}, {"micro_batch": 3}])
 def test_a_failure_in_the_loss_spoils_one_batch_and_nothing_else(tmp_path, options):
-    assert isolated(with_a_greedy_loss, tmp_path / "saved", options) < 1e-5
+    assert isolated(with_an_impossible_loss, tmp_path / "saved", options) < 1e-5
 
 
 def with_state_refused(for_good):

@@ -6,7 +6,7 @@ from mxnet.gluon import nn
 
 import autofit
 
-from .support.nets import MODES, error, gradient, numbers, ready, stack
+from ..support.nets import MODES, error, gradient, numbers, ready, stack
 
 ENDINGS = {
     "as it is": lambda F, y: y,

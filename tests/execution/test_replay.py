@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-from unittest import mock
 
 import mxnet as mx
 import numpy as np
@@ -11,10 +10,11 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn, rnn
 
 import autofit
-from autofit.execution import replay
 
-from .support.isolation import isolated
-from .support.nets import MODES, backward, error, gradient, labels, numbers, ready, small_mlp, stack, weights
+from ..support import ran
+from ..support.card import on_card
+from ..support.isolation import isolated
+from ..support.nets import MODES, backward, error, gradient, labels, numbers, ready, small_mlp, stack, weights
 
 modes = pytest.mark.parametrize("mode", MODES)
 ways = pytest.mark.parametrize("options", [{"micro_batch": 3}, {"recompute": True}], ids=["split", "recomputed"])
@@ -79,14 +79,16 @@ class Noisy(gluon.Block):
         return self.dense(x * nd.array(np.random.rand(*x.shape)))
 
 
-@pytest.mark.filterwarnings("ignore:.*could not be compared")
-def test_numpys_random_numbers_make_the_replay_an_error_and_the_step_too():
-    net = ready(Noisy)
-    with autofit.Trainer(net, "sgd", micro_batch=2) as trainer:
-        with pytest.raises(autofit.ReplayError, match="numpy"):
-            backward(net, numbers(7, 6), labels(4, 7))
-        with pytest.raises(autofit.UsageError, match="incomplete"):
-            trainer.step(7, ignore_stale_grad=True)
+def test_numpys_random_numbers_are_drawn_once():
+    def run(net):
+        np.random.seed(0)
+        backward(net, numbers(7, 6), labels(4, 7))
+        return np.append(gradient(net), np.random.rand())
+
+    want, net = run(ready(Noisy, "imperative", numbers(7, 6))), ready(Noisy, "imperative", numbers(7, 6))
+    with autofit.Trainer(net, "sgd", micro_batch=2), ran.shapes() as seen:
+        assert error(run(net), want) < 1e-6
+    assert ran.rows(seen, "FullyConnected") == {2, 1}
 
 
 @pytest.mark.parametrize(
@@ -99,38 +101,55 @@ def test_numpys_random_numbers_make_the_replay_an_error_and_the_step_too():
     ],
     ids=["small", "wide", "long", "images"],
 )
-def test_one_input_row_changed_before_backward_is_an_error(build, shape):
-    net, x = ready(build), numbers(*shape)
-    with autofit.Trainer(net, "sgd", micro_batch=len(x) // 3):
+def test_one_input_row_changed_before_backward_counts_as_in_plain_gluon(build, shape):
+    def run(net):
+        x = numbers(*shape)
         with autograd.record():
             out = net(x)
         x[1] = 1
-        with pytest.raises(autofit.ReplayError, match="changed between"):
-            out.backward()
-
-
-@pytest.mark.parametrize("mode", MODES[:2])
-def test_with_cudnn_a_replayed_dropout_is_told_to_do_without_it(mode):
-    """There is no GPU here, so the CPU's context passes for one."""
-    net, trainer = with_dropout(mode, micro_batch=3)
-    net.hybridize(mode == "hybrid", inline_limit=100)  # so that the recorded graph shows its operators
-    with mock.patch.object(replay, "uses_cudnn", return_value=True), trainer:
-        with autograd.record():
-            out = net(nd.zeros((9, 2)))
-        (call,) = replay.tape.calls_on(mx.cpu())
-        graph = autograd.get_symbol(call._kept.outputs[0]).tojson()
         out.backward()
-    assert '"cudnn_off": "True"' in graph
+        return gradient(net)
+
+    want, net = run(ready(build)), ready(build)
+    with autofit.Trainer(net, "sgd", micro_batch=shape[0] // 3) as trainer:
+        assert error(run(net), want) < 1e-4
+    assert trainer.plan.micro_batch == shape[0] // 3
 
 
-def test_with_cudnn_a_fused_rnns_dropout_is_refused():
-    net = ready(lambda: rnn.LSTM(4, 2, dropout=0.5, layout="NTC"))
-    with mock.patch.object(replay, "uses_cudnn", return_value=True), autofit.Trainer(
-        net, "sgd", micro_batch=2
-    ) as trainer:
-        with pytest.raises(autofit.SplitError, match="forward_backward"), autograd.record():
-            net(numbers(6, 3, 2))
-        trainer.forward_backward(lambda x: net(x).sum(axis=(1, 2)), numbers(6, 3, 2))
+def masks_on_the_card(mode, options):
+    with mx.gpu():
+        net, trainer = with_dropout(mode, **options)
+        with trainer:
+            return [masks(net) for _ in range(2)], trainer.plan
+
+
+@modes
+@ways
+def test_backward_sees_forwards_masks_with_cudnn_too(mode, options):
+    steps, plan = on_card(masks_on_the_card, mode, options)
+    assert plan.recompute or plan.micro_batch == 3
+    assert all(np.array_equal(mask.sum(axis=0), seen) for mask, seen in steps)
+    assert len({row.tobytes() for mask, _ in steps for row in mask}) == 18
+
+
+def fused_rnn_on_the_card(is_coupled):
+    """The output layer is linear, so its weights times their gradient give back what the loss has seen."""
+    with mx.gpu():
+        net = ready(lambda: stack(rnn.LSTM(4, 2, dropout=0.5, layout="NTC"), nn.Dense(3, use_bias=False)))
+        with autofit.Trainer(net, "sgd", micro_batch=2), ran.shapes() as seen:
+            with autograd.record():
+                out = net(numbers(6, 3, 2))
+                loss = ((out - out.mean(axis=0) if is_coupled else out) ** 2).sum()
+                half = loss / 2
+            half.backward()
+            seen_by_backward = nd.sum(net[1].weight.data() * net[1].weight.grad()).asscalar()
+            return loss.asscalar(), seen_by_backward, [shapes[0][1] for name, shapes in seen if name == "RNN"]
+
+
+@pytest.mark.parametrize("is_coupled", [False, True])
+def test_cudnns_rnn_with_dropout_runs_each_row_once(is_coupled):
+    loss, seen_by_backward, rows = on_card(fused_rnn_on_the_card, is_coupled)
+    assert np.isclose(loss, seen_by_backward, rtol=1e-4) and sum(rows) == 6
 
 
 IMAGES, CLASSES = numbers(7, 3, 5, 5) * 2 + 1, labels(4, 7)
@@ -204,7 +223,7 @@ def test_recording_in_predict_mode_is_no_live_batchnorm():
 def with_a_gpus_generators():
     os.environ["MXNET_CPU_PARALLEL_RAND_COPY"] = "4"  # taken in turn, and static_shape keeps the one that it got
     net = ready(lambda: stack(*(layer for _ in range(3) for layer in (nn.Dense(16), nn.Dropout(0.5)))), "static")
-    with mock.patch.object(replay, "uses_cudnn", return_value=True), autofit.Trainer(net, "sgd", micro_batch=3):
+    with autofit.Trainer(net, "sgd", micro_batch=3):
         for _ in range(3):
             backward(net, numbers(8, 16), labels(16, 8))
     return gradient(net).any()
