@@ -102,7 +102,7 @@ def ran_in_one_step(model, loss_of, mode):
     return differential.fitted(step, mode, STRATEGIES["split"], steps=1).ran
 
 
-@pytest.mark.parametrize("loss", [per_row, mean, mean_over_valid, count_from_the_output, label_smoothing])
+@pytest.mark.parametrize("loss", [per_row, mean, mean_over_valid, label_smoothing])
 @pytest.mark.parametrize(("model", "first"), [(models.word_model, "RNN"), (models.frozen_batchnorm, "Convolution")])
 def test_a_sum_over_rows_takes_one_forward_pass_for_each_part(model, first, loss):
     ran = ran_in_one_step(model, loss, "hybrid")

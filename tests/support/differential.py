@@ -8,7 +8,7 @@ import contextlib
 import functools
 import gc
 import os
-import zlib
+import random
 from unittest import mock
 
 import mxnet as mx
@@ -193,13 +193,15 @@ def compare(step, mode, strategy, steps=STEPS, is_planned=True, tolerance=TOLERA
 
 
 def ways(name, modes, strategies):
-    """Each strategy in one of two modes, which vary with the name. AUTOFIT_TEST_ALL_WAYS asks for every pair."""
+    """A step that fits, a split one and an unsplit one, in modes that vary with the name.
+
+    AUTOFIT_TEST_ALL_WAYS asks for every mode with every strategy.
+    """
+    pairs = [(mode, strategy) for mode in modes for strategy in strategies]
     if os.environ.get("AUTOFIT_TEST_ALL_WAYS"):
-        return [(mode, strategy) for mode in modes for strategy in strategies]
-    turn = zlib.crc32(name.encode())
-    two = modes[0], modes[-1 - turn % 2 % len(modes)]
-    chosen = [(two[(at + turn // 2) % 2], strategy) for at, strategy in enumerate(strategies)]
-    return sorted({*chosen, *((mode, "fits") for mode in two if "fits" in strategies)})
+        return pairs
+    draw, kinds = random.Random(name), (["fits"], ["split", "both"], ["recomputed", REDONE])
+    return [draw.choice(found) for kind in kinds if (found := [pair for pair in pairs if pair[1] in kind])]
 
 
 def idiom(step=None, *, modes=MODES, strategies=(*STRATEGIES, REDONE), **options):

@@ -1,5 +1,7 @@
 """Writes in place, by every route: to deferred arrays, to their views, and to what they were made from."""
 
+import itertools
+import os
 import tempfile
 
 import mxnet as mx
@@ -70,9 +72,15 @@ def writing(route, target, moment):
     return step
 
 
-@pytest.mark.parametrize("moment", ["before backward", "after backward"])
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("route", ROUTES)
+def writes():
+    """Each route to each target, at moments that take turns. AUTOFIT_TEST_ALL_WAYS asks for both."""
+    moments = ["before backward", "after backward"]
+    for at, (route, target) in enumerate(itertools.product(ROUTES, TARGETS)):
+        for moment in moments if os.environ.get("AUTOFIT_TEST_ALL_WAYS") else [moments[at % 2]]:
+            yield route, target, moment
+
+
+@pytest.mark.parametrize(("route", "target", "moment"), writes())
 def test_a_write_gives_the_plain_result(route, target, moment):
     step = writing(route, target, moment)
     for strategy in ("fits", "both"):
