@@ -81,6 +81,7 @@ def test_a_dropped_net_is_freed(strategy):
     other = ready(deep_mlp)
     with autofit.Trainer(other, "sgd"):
         loss, references = train()
-        gc.collect()
+        while gc.collect():  # one cycle's finalisers may free another
+            pass
         assert [reference() for reference in references] == [None] * 3
         assert (loss.asnumpy() > 0).all()

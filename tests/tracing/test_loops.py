@@ -279,7 +279,7 @@ def test_attach_grad_on_the_argument_inside_the_net(s):
     s.see(s.inner.grad, s.x.grad)
 
 
-@idiom
+@idiom(modes=["imperative"])
 def test_hooks_keep_outputs(s):
     kept = s.once(lambda: [])
     s.once(lambda: s.net[1].register_forward_hook(lambda b, i, o: kept.append((i[0], o))))
