@@ -18,7 +18,7 @@ class SplitError(AutofitError):
 
 
 class ReplayError(AutofitError):
-    """Running the net again for backward gave other outputs than its forward pass."""
+    """The script has overwritten an array that the backward pass needs."""
 
 
 class DoesNotFitError(AutofitError, MemoryError):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import mxnet as mx
 from mxnet import nd
 
-from autofit.execution import failures
+from autofit.devices import recovery as failures
 from tests.support import memcap
 from tests.support.isolation import Crashed, isolated
 

@@ -1,7 +1,7 @@
 """Trains a recurrent word model on the State of the Union speeches, or on your text, under a memory limit.
 
-The logits, one for each token and word, are the bulk of the memory. So the loss goes inside `forward_backward`, which
-splits it too, and the micro-batch follows the size of the vocabulary.
+The logits, one for each token and word, are the bulk of the memory. The loop is Gluon's usual one: the logits and the
+loss are split with the net, so the micro-batch follows the size of the vocabulary.
 """
 
 import math
@@ -14,7 +14,7 @@ from mxnet.gluon import nn, rnn
 
 import autofit
 
-EVALUATION_COLUMNS = 2  # few, since evaluation holds its logits whole
+EVALUATION_COLUMNS = 10
 
 
 class WordModel(nn.HybridBlock):
@@ -99,12 +99,9 @@ def train(args, words, numbers):
             state = net.begin_state(args.batch_size, ctx)
         inputs, targets = (mx.nd.array(each, ctx) for each in batch)
         state = [each.detach() for each in state]
-        if args.plain:
-            with autograd.record():
-                loss, state = losses(inputs, targets, state)
-            loss.backward()
-        else:
-            loss, state = trainer.forward_backward(losses, inputs, targets, state)
+        with autograd.record():
+            loss, state = losses(inputs, targets, state)
+        loss.backward()
         gluon.utils.clip_global_norm([param.grad() for param in net.collect_params().values()], args.clip * loss.size)
         trainer.step(loss.size)
         bar.set_postfix(loss=f"{loss.mean().asscalar():.3f}")

@@ -44,6 +44,15 @@ def test_classification_under_its_limit_follows_the_unlimited_run():
     assert result.loss == pytest.approx(isolated(classify_plainly, "--steps", "2").loss, rel=1e-3)
 
 
+def demonstrated():
+    return importlib.import_module("examples.demo").show_a_split()
+
+
+def test_the_demonstration_shows_a_split_within_its_limit():
+    plan, peak, plain_peak, report = isolated(demonstrated)
+    assert plan.micro_batch < plan.batch and peak <= plan.budget < plain_peak and report
+
+
 def fail_plainly():
     with pytest.raises(Exception, match="Failed to allocate"):
         capped("classification", "--steps", "2", "--plain")

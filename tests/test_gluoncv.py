@@ -399,6 +399,12 @@ class TestFasterRCNN:
         assert (len(plan.sizes), plan.recompute) == (1, recompute)
         assert_close(got, isolated(train_faster_rcnn, mode)[0])
 
-    def test_a_split_is_refused_in_the_worker_and_the_script_does_not_hang(self):
-        (death,) = isolated(stranded_by_its_worker, size=256, memory_limit="24MiB", recompute=False, seconds=60)
-        assert "cannot be split" in death and "memory_limit=" in death
+    @pytest.mark.parametrize("mode", ["imperative", "hybrid"])
+    def test_it_is_split_around_its_sampling(self, mode):
+        got, plan = isolated(train_faster_rcnn, mode, micro_batch=1)
+        assert plan.sizes == (1, 1)
+        assert_close(got, isolated(train_faster_rcnn, mode)[0])
+
+    def test_a_refusal_in_the_worker_does_not_leave_the_script_hanging(self):
+        (death,) = isolated(stranded_by_its_worker, size=256, memory_limit="7MiB", recompute=False, seconds=60)
+        assert "memory_limit" in death

@@ -105,11 +105,3 @@ def card_of(ordinal: int) -> Card | None:
 def pool_reserve(total: int) -> int:
     """The bytes of a card that MXNet's pool tries to leave to cuDNN, cuBLAS and NCCL."""
     return total * int(os.environ.get("MXNET_GPU_MEM_POOL_RESERVE") or 5) // 100
-
-
-def pool_step() -> int:
-    """The multiple to which MXNet's pool rounds a large block."""
-    kind = os.environ.get("MXNET_GPU_MEM_POOL_TYPE")
-    if kind == "Round":
-        return 1 << int(os.environ.get("MXNET_GPU_MEM_POOL_ROUND_LINEAR_CUTOFF") or 24)
-    return 1 if kind == "Unpooled" else int(os.environ.get("MXNET_GPU_MEM_LARGE_ALLOC_ROUND_SIZE") or 2 << 20)

@@ -24,8 +24,8 @@ _AFTER_THE_STEP = (
     "memory_limit."
 )
 _IN_THE_SCRIPT = (
-    "An allocation failed where autofit cannot redo the work ({}): in the script's own operators, or after backward had "
-    "begun to add to gradients or had left the traced graph. This batch has no gradient; the weights and optimizer "
+    "An allocation failed where autofit cannot redo the work ({}): in the script's own operators, or after backward "
+    "had begun to add to gradients or had left the traced graph. This batch has no gradient; the weights and optimizer "
     "state are those of the last step, and can be saved. The script may go on with the next batch."
 )
 

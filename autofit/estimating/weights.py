@@ -10,7 +10,7 @@ import numpy as np
 from mxnet.gluon import Constant, Parameter
 
 from ..graph.nodes import Shape
-from ..internals import optimizers, parameters
+from ..internals import blocks, optimizers
 from .inputs import INDEX_BYTES, check_elements
 
 # These are written as array arithmetic, and hold so many temporaries of a weight's size while they update it.
@@ -40,7 +40,7 @@ class Held(NamedTuple):
 def weight_of(param: Parameter, shape: Shape, dtype: Any) -> Weight:
     check_elements(math.prod(shape), f"The parameter {param.name}")
     copies = 2 if isinstance(param, Constant) else 1  # it keeps the value that it was made from
-    is_sparse = parameters.has_sparse_gradient(param)
+    is_sparse = blocks.has_sparse_gradient(param)
     return Weight(param.name, shape, np.dtype(dtype), param.grad_req != "null", is_sparse, copies)
 
 

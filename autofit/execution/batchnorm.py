@@ -26,7 +26,7 @@ def moves_in_forward(op: Operator, device: str) -> bool:
 
 
 class _Seen(NamedTuple):
-    count: int  # values for each channel
+    count: int  # type: ignore[assignment]  # values for each channel
     mean: NDArray
     inverse_deviation: NDArray
 

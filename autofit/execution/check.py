@@ -39,6 +39,9 @@ class Status(enum.Enum):
     UNUSED = "unused"
 
 
+_GRAVITY = (Status.UNUSED, Status.SOUND, Status.UNVERIFIED, Status.FAULTY, Status.SPARSE)
+
+
 class Verdict(NamedTuple):
     status: Status
     error: float | None = None
@@ -86,27 +89,29 @@ class Check:
         self.runs = 0
 
     def verdicts(self, graph: Graph, leaves: Mapping[Value, Tensor]) -> dict[Value, Verdict]:
+        """A plan may give a parameter's readers one backward pass, or one each: MXNet sums them in another way then."""
         readers = {
             value: tuple(
                 dict.fromkeys(node for node, at in graph.readers.get(value, ()) if at in traits.flowing_inputs(node))
             )
             for value in leaves
         }
-        keys = {value: _key(value, leaves[value], nodes[:_MOST_READERS]) for value, nodes in readers.items()}
-        for value in leaves:
-            if keys[value] not in self._verdicts:
-                # MKLDNN gives a bias its gradient only together with the weight's.
-                read = (each for node in readers[value][:_MOST_READERS] for each in node.inputs if each in leaves)
-                for each, verdict in self._judge(graph, readers[value], {v: leaves[v] for v in (value, *read)}).items():
-                    if readers[each] == readers[value]:
-                        self._verdicts[keys[each]] = verdict
-        found = {value: self._verdicts[keys[value]] for value in leaves}
-        for value, nodes in readers.items():  # the readers beyond those that were tried may be of other kinds
-            if found[value].status is Status.SOUND and len({node.op.name for node in nodes}) > len(
-                {node.op.name for node in nodes[:_MOST_READERS]}
-            ):
-                found[value] = Verdict(Status.UNVERIFIED)
+        found = {}
+        for value, nodes in readers.items():
+            kinds = {_key(value, leaves[value], [node]): (node,) for node in nodes}
+            groups = dict.fromkeys([nodes[:_MOST_READERS], *kinds.values()])
+            verdicts = [self._verdict(graph, value, group, leaves) for group in groups]
+            found[value] = max(verdicts, key=lambda each: (_GRAVITY.index(each.status), each.error or 0))
         return found
+
+    def _verdict(self, graph: Graph, value: Value, nodes: Sequence[Node], leaves: Mapping[Value, Tensor]) -> Verdict:
+        if (key := _key(value, leaves[value], nodes)) not in self._verdicts:
+            # MKLDNN gives a bias its gradient only together with the weight's.
+            read = (each for node in nodes for each in node.inputs if each in leaves)
+            for each, verdict in self._judge(graph, nodes, {v: leaves[v] for v in (value, *read)}).items():
+                if each is value or all(each in node.inputs for node in nodes):
+                    self._verdicts[_key(each, leaves[each], nodes)] = verdict
+        return self._verdicts[key]
 
     def _judge(self, graph: Graph, nodes: Sequence[Node], leaves: Mapping[Value, Tensor]) -> dict[Value, Verdict]:
         found = {value: Verdict(Status.SPARSE) for value, tensor in leaves.items() if is_sparse(tensor)}
@@ -115,7 +120,7 @@ class Check:
         if not nodes or not dense or not is_repeatable or any(node.op.name in _PASS_THE_GRADIENT_ON for node in nodes):
             return {**dict.fromkeys(dense, Verdict(Status.UNVERIFIED if nodes else Status.UNUSED)), **found}
         self.runs += 1
-        small = [with_few_rows(with_few_rows(node)) for node in nodes[:_MOST_READERS]]
+        small = [with_few_rows(with_few_rows(node)) for node in nodes]
         buffers = {value: tensor.array.grad for value, tensor in dense.items()}
         saved = {value: values for value, buffer in buffers.items() if (values := buffer.asnumpy()).any()}
         try:

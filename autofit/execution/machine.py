@@ -17,7 +17,7 @@ from ..internals.arrays import spec_of, unallocated, zeros
 from ..planning.program import Program, Stage, Step
 from ..planning.scheduling import is_spilled
 from ..planning.strategies import Part
-from ..splitting.rewrites import COEFFICIENTS, MOMENTS
+from ..splitting.rewrites import COEFFICIENTS, DIVIDEND, MOMENTS
 from ..splitting.rows import Rows
 from ..tracing.snapshots import Snapshot
 from . import batchnorm
@@ -252,6 +252,9 @@ class Machine:
                     if step.is_first and self._is_first
                     else inputs
                 )
+        if DIVIDEND in op.attrs:
+            scale = op.get("grad_scale", 1) * op.get(DIVIDEND) / max(1, int(inputs.pop().asscalar()))
+            op = Operator(name, {**{key: op.attrs[key] for key in op.attrs if key != DIVIDEND}, "grad_scale": scale})
         if name == COEFFICIENTS:
             return batchnorm.coefficients(op, *inputs)
         if name == "BatchNorm" and traits.is_live_batchnorm(op, node.training):
@@ -268,7 +271,8 @@ class Machine:
             return None
         if mask is None:
             mask = run.masks[node.origin] = Mask(call.op, call.specs[0])
-        span = self._part and Span(self._part.rows[node.origin], self._start, self._start + self._part.size)
+        part = self._part
+        span = Span(part.rows[node.origin], self._start, self._start + part.size) if part else None
         with mx.autograd.pause():
             return mask.of(span)
 
@@ -297,7 +301,8 @@ class Machine:
         return self._held.pop(stage)
 
     def backward(self, step: Step, recording: Recording) -> None:
-        run, heads = self._run, {}
+        run = self._run
+        heads: dict[Value, tuple[NDArray, NDArray]] = {}
         if run.is_forward_only:
             return
         is_once = recording.is_by_position

@@ -1,7 +1,7 @@
 """Whole values that are kept off the device: in pinned memory for a GPU, in a file for a CPU.
 
-The file has no name, so it is gone after any exit. Its blocks are taken when a place in it is made, so a full disk shows
-then, and as an error.
+The file has no name, so it is gone after any exit. Its blocks are taken when a place in it is made, so a full disk
+shows then, and as an error.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""An optimizer's state, kept off the device. Each parameter's comes back for its own update, which is the optimizer's."""
+"""An optimizer's state, kept off the device. Each parameter's comes back for the optimizer's own update."""
 
 from __future__ import annotations
 

@@ -113,7 +113,8 @@ def device_of(node: Node) -> str:
 
 def _deepest_first(nodes: Sequence[Node], wanted: Sequence[Value]) -> list[Node]:
     """Each node as late as it can be. In MXNet's order an unrolled cell begins with all time steps' input products."""
-    needed, depths = ancestors(wanted), {}
+    needed = ancestors(wanted)
+    depths: dict[Node, int] = {}
     sources = {node: [value.node for value in node.inputs if value.node] for node in nodes if node in needed}
     for node, its_sources in sources.items():
         depths[node] = 1 + max((depths[source] for source in its_sources), default=0)

@@ -87,7 +87,7 @@ def leaving_no_trace(net: Block) -> Iterator[blocks.Initialisation]:
     for param in net.collect_params().values():
         for data, grad in (blocks.arrays_on(param, ctx) for ctx in blocks.devices_of(param)):
             array = data if grad is None else grad
-            if array is not None and (grad is not None or array.size <= _LARGEST_STATE):
+            if data is not None and array is not None and (grad is not None or array.size <= _LARGEST_STATE):
                 values = array.asnumpy() if array.stype == "default" else array.copy()
                 saved.append(
                     (array, 0 if array.stype == "default" and not values.any() else values, data, data._fresh_grad)

@@ -32,7 +32,7 @@ from mxnet.symbol import Symbol
 
 from .blocks import drop_compiled
 from .graphs import symbol_json, twin
-from .native import _GRAPH_ENTRY_OFFSET, graph_node
+from .native import _GRAPH_ENTRY_OFFSET, graph_node, knows_graph_nodes
 from .patching import patched
 
 _HALF_TYPES = {"float16": np.dtype(np.float16), "bfloat16": np.dtype([("bfloat16", np.uint16)])}
@@ -103,6 +103,9 @@ def sharing_casts(unless: Callable[[], bool] = bool) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _sharing(unless: Callable[[], bool]) -> Iterator[None]:
+    if not knows_graph_nodes():  # each use then makes its own cast, as in plain Gluon
+        yield
+        return
     with contextlib.ExitStack() as stack:
         stack.enter_context(patched(Parameter, "data", _noting_owner))
         stack.enter_context(patched(amp, "_cast_symbol_NDArray", functools.partial(_sharing_cast, unless)))

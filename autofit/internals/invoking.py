@@ -95,7 +95,7 @@ def _compiled_alone(text: str) -> mx.nd.CachedOp:
     """One node of a symbol's JSON as a compiled graph: the only way to run a loop or a branch with its body."""
     node = json.loads(text)
     count = len(node["inputs"])
-    nodes = [{"op": "null", "name": str(at), "inputs": []} for at in range(count)]
+    nodes: list[dict[str, Any]] = [{"op": "null", "name": str(at), "inputs": []} for at in range(count)]
     nodes.append({**node, "inputs": [[at, 0, 0] for at in range(count)]})
     heads = [[count, at, 0] for at in range(int(node["attrs"]["num_outputs"]))]
     graph = {"nodes": nodes, "arg_nodes": list(range(count)), "heads": heads}

@@ -9,10 +9,6 @@ import mxnet as mx
 from mxnet.gluon import Constant, Parameter
 
 
-def has_sparse_gradient(param: Parameter) -> bool:
-    return bool(param._grad_stype != "default")
-
-
 def home_of(params: Sequence[Parameter]) -> mx.Context | None:
     """The first device for which any of them is initialised."""
     return next((param.list_ctx()[0] for param in params if param._data is not None or param._deferred_init), None)

@@ -5,7 +5,9 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
+import itertools
 from dataclasses import dataclass, field, replace
 from typing import Callable, Iterator, Mapping, Optional, Sequence
 
@@ -24,6 +26,7 @@ from .strategies import Inner, MicroBatches, Once, Whole, in_one_piece
 _WORTH_OFFLOADING = 256 << 10  # bytes
 _OFFLOADED_SHARES = (1.0, 0.75, 0.5, 0.25)
 _CUT_TRIES = 6
+_LINEAR_GUESSES = 3
 _ALWAYS_RECOMPUTED = 0.75  # the most of the activations that is kept when recomputation is asked for
 _NEARLY = 0.75  # of the best size, for one that divides the batch
 
@@ -65,7 +68,7 @@ class Planner:
             tried += found
         return min(tried, key=lambda program: program.need)
 
-    def _tiers(self) -> Iterator[list[Way]]:
+    def _tiers(self) -> Iterator[Sequence[Way]]:
         graph, splits, request, way = self._graph, self._rows.splits, self._request, functools.partial
         is_exact = request.batchnorm != "per_micro_batch" and self._has_batchnorm
         if any(size < count for count, size in request.micro_batches.items()):
@@ -177,18 +180,11 @@ class Planner:
 
         if is_fixed and (self._fits(best := attempt(longest)) or len({each.count for each in splits.values()}) == 1):
             return best
-        low, high = -(-longest // (most_parts or longest)), -(-longest // 2)
-        if not self._fits(best := attempt(low)):
-            return best
-        while low < high:
-            middle = (low + high + 1) // 2
-            if self._fits(program := attempt(middle)):
-                low, best = middle, program
-            else:
-                high = middle - 1
+        candidates = sorted({-(-longest // parts) for parts in range(2, min(most_parts or longest, longest) + 1)})
+        size, best = _largest_that_fits(candidates or [longest], attempt, request.room)
         # On a card, each further size costs a search for algorithms, and blocks that the pool cannot reuse.
-        divisor = next(size for size in range(low, 0, -1) if longest % size == 0)
-        return attempt(divisor) if request.setting.backend.gpu and low > divisor >= _NEARLY * low else best
+        divisor = next(each for each in range(size, 0, -1) if longest % each == 0)
+        return attempt(divisor) if request.setting.backend.gpu and size > divisor >= _NEARLY * size else best
 
     def _in_finer_parts(self, is_exact: bool) -> Program | None:
         splits = assign_rows(self._graph, finer_than=max(self._rows.batches.values(), default=1)).splits
@@ -239,6 +235,25 @@ class Planner:
             else:
                 high = middle
         return best
+
+
+def _largest_that_fits(sizes: Sequence[int], attempt: Callable[[int], Program], room: int) -> tuple[int, Program]:
+    """Or else the smallest. Need is nearly linear in size, so the first guesses are by that line."""
+    low, high, best = 0, len(sizes) - 1, attempt(sizes[0])
+    if best.need > room or not high:
+        return sizes[0], best
+    if (too_large := attempt(sizes[high])).need <= room:
+        return sizes[high], too_large
+    for count in itertools.count():
+        if high - low == 1:
+            break
+        guess = sizes[low] + (room - best.need) * (sizes[high] - sizes[low]) / (too_large.need - best.need)
+        middle = bisect.bisect(sizes, guess, low + 2, high) - 1 if count < _LINEAR_GUESSES else (low + high) // 2
+        if (program := attempt(sizes[middle])).need <= room:
+            low, best = middle, program
+        else:
+            high, too_large = middle, program
+    return sizes[low], best
 
 
 def _earliest(graph: Graph, stages: Sequence[Stage], share: float) -> set[Value]:

@@ -139,6 +139,14 @@ def _mark_fetches(steps: Sequence[Step], setting: Setting) -> None:
             ]
 
 
+def gradient_bytes(leaf: Value, graph: Graph) -> int:
+    """A sparse gradient has only the rows that were looked up, each with its index."""
+    readers = [node for node, _ in graph.readers.get(leaf, ())]
+    if not all(node.op.name.endswith("Embedding") and node.op.get("sparse_grad") for node in readers):
+        return leaf.nbytes
+    return min(leaf.nbytes, sum(node.outputs[0].nbytes + 2 * node.inputs[0].nbytes for node in readers))
+
+
 def is_spilled(gradient_of: Value, setting: Setting, parted: AbstractSet[Node]) -> bool:
     """Whether a gradient is offloaded with its value. A stage that runs whole needs it whole at once anyway."""
     return gradient_of in setting.offloaded and gradient_of.node in parted
@@ -169,6 +177,8 @@ def _add_up(
         for node in graph.nodes
         if traits.drops_out(node.op, node.training) and (node in repeated or node.origin in graph.lasting)
     )
+    sparse = [n for each in uses if each in graph.direct and (n := gradient_bytes(each, graph)) < each.nbytes]
+    live += sum(sparse) + max(sparse, default=0)  # their running sums, and the next of one
     peak = workspace = moved = away = spilled = 0
     cost = 0.0
     stored: set[Value] = set()

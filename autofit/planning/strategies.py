@@ -13,7 +13,7 @@ from ..graph.nodes import Node, Value
 from ..splitting.rows import Rows, Split
 from . import costs
 from .program import MOST_ELEMENTS, Action, Demand, Machine, Program, Setting, Stage, Step
-from .scheduling import schedule
+from .scheduling import gradient_bytes, schedule
 
 IMPOSSIBLE = 1 << 60
 
@@ -39,9 +39,10 @@ class Whole(Stage):
             masks = (node.inputs[0].nbytes for node in self.nodes if traits.drops_out(node.op, node.training))
             extra += max(masks, default=0)
         if step.differentiates:
-            extra += max((each.nbytes for each in step.variables if each.origin in setting.by_hand), default=0)
+            apart = (each for each in step.variables if each.origin in setting.by_hand)
+            extra += max((gradient_bytes(each, graph) for each in apart), default=0)
         peak = found.backward - found.held if action is Action.BACKWARD else max(found.forward, found.backward)
-        stored = sum(backend.allocated(each.nbytes) for each in set(step.makes))
+        stored = sum(backend.allocated(each.nbytes) for each in set(step.makes) - setting.offloaded)
         held = found.held - stored + extra if action is Action.RECORD else 0
         moved = sum(each.nbytes for each in (*step.reads, *step.makes) if each in setting.offloaded)
         return Demand(peak + extra, held, found.workspace, found.caches, costs.of_step(step, backend), moved)

@@ -65,7 +65,7 @@ class _Search:
         return max((self.flood(value, rows, taken) for rows in options), key=_bytes, default={})
 
     def follow(self, entry: Value, rows: Rows) -> tuple[Splits, set[Node]]:
-        """As `flood`, and on past the nodes that run whole. Also gives all that come after the entry and are not cut."""
+        """As `flood`, and on past the nodes that run whole. Also gives all after the entry that are not cut."""
         found = self.flood(entry, rows, self.splits)
         taken, carrying, blocked = collections.ChainMap(found, self.splits), {entry}, set()
         after = {entry}
@@ -92,14 +92,17 @@ class _Search:
             yield from (Rows(0, 1, size // n) for n in range(2, min(_MOST_FRAMES, size // 2) + 1) if size % n == 0)
 
     def read_as_batch(self, entry: Value) -> int:
-        """Takes the likeliest reading of its rows, unless another leaves far less to run whole. Returns their number."""
+        """Takes the likeliest reading of its rows, unless another leaves far less whole. Returns their number."""
         for reader, position in self._graph.readers.get(entry, ()):
             if reader in self.splits and (rows := self.splits[reader].inputs[position]):
                 return rows.count
+        first_layers = {reader for reader, _ in self._graph.readers.get(entry, ())}
         best: tuple[Splits, set[Node], int] | None = None
         for rows in self._readings(entry):
             found, blocked = self.follow(entry, rows)
-            if best is None or 2 * _bytes(blocked - best[1]) < _bytes(best[1] - blocked):
+            if best is None or (
+                2 * _bytes(blocked - best[1]) < _bytes(best[1] - blocked) and first_layers.isdisjoint(blocked - best[1])
+            ):
                 best = found, blocked, rows.count
             if not any(value.nbytes > value.spec.dtype.itemsize for node in best[1] for value in node.inputs):
                 break

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Hashable, Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from .assignment import Splits
 from .rows import Rows, Split
 from .rules import without_shape_inputs
 
+DIVIDEND = "_dividend"  # of a SoftmaxOutput whose gradient is scaled by this over its third input
 MOMENTS = "_moments"  # each channel's mean and mean square, in float64
 COEFFICIENTS = (
     "_coefficients"  # from those, gamma and beta: the four arrays with which a frozen BatchNorm does the same
@@ -45,6 +47,27 @@ def _constant(node: Node, numbers: Sequence[int]) -> list[Node]:
     return [*items, node.on([item.outputs[0] for item in items], op=Operator("Concat", {"dim": 0}))]
 
 
+def _with_own_divisor(node: Node) -> list[Node]:
+    """SoftmaxOutput divides by a count over the batch. Given that count, as a third input, its rows are independent."""
+    data, label = node.inputs
+    by, count = node.op.get("normalization"), math.prod(label.shape)
+    positions = math.prod(data.shape[2:]) if node.op.get("multi_output") else 1  # "null" divides by these too
+    if by == "batch":
+        counting = _constant(_like(node, node.op, [], [_count_like(label)], 0), [count // positions])
+    else:
+        numbers = label.spec._replace(dtype=np.dtype("int32"))
+        differs = Operator("_not_equal_scalar", {"scalar": int(node.op.get("ignore_label", -1))})
+        counting = [_like(node, Operator("Cast", {"dtype": "int32"}), [label], [numbers], 0)]
+        counting.append(_like(node, differs, counting[-1].outputs, [numbers], 0))
+        counting.append(_like(node, Operator("sum"), counting[-1].outputs, [_count_like(label)], 0))
+    op = node.op.with_attrs(normalization="null", **{DIVIDEND: positions if by == "valid" else 1})
+    return [*counting, node.on([data, label, *counting[-1].outputs], op=op)]
+
+
+def _count_like(label: Value) -> Spec:
+    return label.spec._replace(shape=(1,), dtype=np.dtype("int32"))
+
+
 def simplified(graph: Graph) -> Graph:
     """Nothing is read for its shape alone, and all uses of a weight under AMP share one cast."""
     casts: dict[Hashable, Node] = {}
@@ -59,6 +82,8 @@ def simplified(graph: Graph) -> Graph:
             return [_cast(node, value, output) for value, output in zip(inputs, node.outputs)]
         if node.op.name == "shape_array":
             return _constant(node, inputs[0].shape)
+        if node.op.name == "SoftmaxOutput" and node.op.get("normalization", "null") != "null":
+            return [made] if inputs[0].shape == inputs[1].shape else _with_own_divisor(made)
         if _is_prelu_in_place(node, graph):
             return [node.on(inputs, op=node.op.with_attrs(**{traits.IN_PLACE: True}))]
         if node.op.name in ("BatchNorm_v1", "_contrib_SyncBatchNorm"):  # on one device, the same

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, NamedTuple, Optional, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 from ..graph.nodes import Node, Operator, Shape, Spec
 
@@ -28,10 +28,10 @@ Resize = Callable[[Operator, Sequence[Shape], Sequence[Shape]], Operator]
 class Split(NamedTuple):
     """How a node runs on a part. All its Rows have one count."""
 
-    inputs: tuple[Optional[Rows], ...]  # None: each part reads all of it, and the parts' gradients add up
+    inputs: tuple[Rows | None, ...]  # None: each part reads all of it, and the parts' gradients add up
     outputs: tuple[Rows, ...]  # empty for a reduction
-    reduction: Optional[str] = None  # the result is the parts' "sum", or their "mean" weighted by size
-    resize: Optional[Resize] = None  # where attributes spell out a size
+    reduction: str | None = None  # the result is the parts' "sum", or their "mean" weighted by size
+    resize: Resize | None = None  # where attributes spell out a size
 
     @property
     def count(self) -> int:  # type: ignore[override]

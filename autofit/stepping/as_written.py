@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from typing import Callable, Hashable, NamedTuple, Sequence
+from typing import Any, Callable, Hashable, NamedTuple, Sequence
 
 import mxnet as mx
 from mxnet.ndarray import NDArray
@@ -55,12 +55,12 @@ class Forecast(NamedTuple):
 
 def saved_statistics(tensors: Sequence[Tensor]) -> Callable[[], None] | None:
     """Copies running statistics. The result puts them back."""
-    groups: dict[Hashable, list[NDArray]] = {}
+    groups: dict[tuple[Any, str], list[NDArray]] = {}
     for tensor in tensors:
         if tensor.data is not None and len(tensor.spec.shape) == 1:
-            groups.setdefault(tensor.spec[1:], []).append(tensor.array.detach())
+            groups.setdefault((tensor.spec.dtype, tensor.spec.device), []).append(tensor.array.detach())
     copies = []
-    for (dtype, device, _), arrays in groups.items():  # type: ignore[misc]
+    for (dtype, device), arrays in groups.items():
         # Allocated here and now, so that a failure later on cannot have spoiled it.
         copy = allocated(
             tensors[0].spec._replace(shape=(sum(each.size for each in arrays),), dtype=dtype, device=device)
@@ -193,7 +193,9 @@ class AsWritten:
             shares[device] = share
         plans: dict[Invocation, tuple[str, Plan]] = {}
         for value, entry in graph.entries.items():
-            for number in entry.nets if (share := shares.get(computing_device(value.spec.device))) else ():
+            if (share := shares.get(computing_device(value.spec.device))) is None:
+                continue
+            for number in entry.nets:
                 invocation, peak = snapshot.invocations[number], share.budget.taken + share.need.total
                 plan = Plan(
                     (batches.get(number, 1),), False, peak, share.budget.total, "the whole batch fits", invocation.name
@@ -292,7 +294,7 @@ class AsWritten:
                 arrays[at] = reshaped(tensor.array, tensor.spec.shape)  # the view's backward pass does the adding
         if shares_casts and call.op.name == "amp_cast" and call.inputs[0].param:
             return [casts.shared_cast(arrays[0], call.specs[0].dtype)]
-        arrays = casts.resolved(arrays) if shares_casts else arrays
+        arrays = list(casts.resolved(arrays)) if shares_casts else arrays
         if call.body is None:
             return invoking.apply(call.op, call.is_view, arrays, call.specs[0])
         made = call.body.compiled(*arrays)

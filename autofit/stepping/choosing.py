@@ -48,14 +48,14 @@ class Choice:
     program: Program
     operators: Sequence[Operator]
     room: int
-    version: int
+    circumstances: object
     plans: dict[int, Plan]  # by the invocation's number
     warnings: Sequence[tuple[str, str]]
     is_fixed: bool
 
-    def suits(self, room: int, version: int) -> bool:
+    def suits(self, room: int, circumstances: object) -> bool:
         most = max(self.room, 0) * _NOTABLY_MORE + MIB
-        return self.version == version and min(self.program.need, self.room) <= room <= most
+        return self.circumstances == circumstances and min(self.program.need, self.room) <= room <= most
 
 
 @dataclass
@@ -87,9 +87,9 @@ class Chooser:
         if not all(found):
             extras = work.graph.extras
             trifles = [value for value in extras if value.nbytes <= TRIFLE]
-            lesser, found = self.shares(work.with_extras(trifles if len(trifles) < len(extras) else ()))
+            lesser, shares = self.shares(work.with_extras(trifles if len(trifles) < len(extras) else ()))
             # Offloading the optimizer's state may have made room for them after all.
-            return (lesser, found) if version == self._context.version else self.shares(work)
+            return (lesser, shares) if version == self._context.version else self.shares(work)
         return work, list(filter(None, found))
 
     def _share(self, work: Work, graph_key: Hashable, group: frozenset[str]) -> Share | None:
@@ -110,17 +110,23 @@ class Chooser:
         choice = self._choices.pop(key, None)
         if self._too_large.get(key, (-1, 0)) >= (context.version, room):
             return None
-        if choice is None or not choice.suits(room, context.version):
+        options = [each.fitting.options for each in snapshot.invocations if each.fitting] or context.books.defaults
+        has_failed = account.ceilings[is_training].nbytes is not None
+        circumstances = options, len(context.fittings()), has_failed, budget.total, budget.standing.trained
+        if choice is None or not choice.suits(room, circumstances):
             self.searches += 1
             search = _Search(context, snapshot, work.graph.on_devices(group), account, budget, room)
             if not search.fits and not search.fixed:
                 if work.graph.extras:
-                    self._too_large = {**dict(list(self._too_large.items())[-_MOST_CHOICES:]), key: (context.version, room)}
+                    self._too_large = {
+                        **dict(list(self._too_large.items())[-_MOST_CHOICES:]),
+                        key: (context.version, room),
+                    }
                     return None
                 lacking = max(search.excess, budget.standing.update - budget.room)
                 if is_training and lacking < budget.standing.optimizer and context.offload_states(tightest):
                     return self._share(work, graph_key, group)
-            choice = search.choice(has_died=room == memory.fatal)
+            choice = search.choice(circumstances, has_died=room == memory.fatal)
         self._choices[key] = choice
         if len(self._choices) > _MOST_CHOICES:
             self._choices.popitem(last=False)
@@ -205,7 +211,7 @@ class _Search:
                 return program
             request = replace(request, setting=replace(request.setting, by_hand=by_hand | request.setting.by_hand))
 
-    def choice(self, has_died: bool) -> Choice:
+    def choice(self, circumstances: object, has_died: bool) -> Choice:
         program, budget, graph, batches = self._program, self._budget, self._graph, self._rows.batches
         self._refuse_if_too_large()
         if program.setting.backend.gpu:
@@ -229,7 +235,7 @@ class _Search:
             for number, batch in batches.items()
         }
         operators, warnings = [call.op for call in self._snapshot.calls], list(self._warnings(plans, whole))
-        return Choice(program, operators, self._room, self._context.version, plans, warnings, bool(self.fixed))
+        return Choice(program, operators, self._room, circumstances, plans, warnings, bool(self.fixed))
 
     def _refuse_if_too_large(self) -> None:
         """Prediction, and memory that is not the trained nets' own, may pass the user's limit with a warning."""
@@ -253,9 +259,9 @@ class _Search:
             yield "batchnorm", text + self._lacks_room_outside
         as_traced = replace(program, graph=self._graph)
         is_for_batchnorm = self._is_training and self._has_batchnorm and not program.splits_batchnorm
-        if is_for_batchnorm and (program.is_layer_by_layer or program.demand.moved):
-            if explanations.slowdown(as_traced) > _NOTABLY_SLOW:
-                yield "slow", explanations.is_slow(as_traced)
+        is_dear = program.is_layer_by_layer or program.demand.moved
+        if is_for_batchnorm and is_dear and explanations.slowdown(as_traced) > _NOTABLY_SLOW:
+            yield "slow", explanations.is_slow(as_traced)
 
 
 def _other_remedy(options: Options, rows: Assignment) -> str:

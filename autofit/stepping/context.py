@@ -107,7 +107,7 @@ class Context:
             self.journal.enter_context(memory.store.risking(need))
 
     def admit(self, account: Account, need: Need, budget: Budget, may_refuse: bool = True) -> bool:
-        """Makes way for a step, and asks the device. False if that has less than was thought; the budget is then lower."""
+        """Makes way for a step, and asks the device. False if that has less than thought, which lowers the budget."""
         native.workspaces(account.ctx)
         was_warm = need.key in account.warm
         account.warm_up(need, budget.room - need.total, budget.total)

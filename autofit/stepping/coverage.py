@@ -1,4 +1,4 @@
-"""Which calls of blocks are traced: those of fitted nets, and while there are any, all others on their kind of device."""
+"""Which calls are traced: those of fitted nets, and while there are any, all others on their kind of device."""
 
 from __future__ import annotations
 

@@ -113,9 +113,9 @@ def more_memory(budget: Budget, need: int) -> str:
 def nothing_is_left(budget: Budget) -> DoesNotFitError:
     remedy = "Use a larger device" if budget.standing.trained >= budget.capacity else f"Raise {_name('memory_limit')}"
     return DoesNotFitError(
-        f"No micro-batch can help: what does not depend on it takes {size(budget.taken + budget.fixed_margin)} ({_standing(budget)}), and the "
-        f"budget is {size(budget.total)}. {remedy}, or use a smaller net, fewer trained parameters or an optimizer with "
-        "less state."
+        f"No micro-batch can help: what does not depend on it takes {size(budget.taken + budget.fixed_margin)} "
+        f"({_standing(budget)}), and the budget is {size(budget.total)}. {remedy}, or use a smaller net, fewer trained "
+        "parameters or an optimizer with less state."
     )
 
 
@@ -126,13 +126,13 @@ def nothing_fits(leanest: Program, budget: Budget, batch: int, forbidden: str) -
         return DoesNotFitError(
             f"{_largest_of_all(leanest)}, has more elements than MXNet can index. Use smaller inputs."
         )
-    is_one_row = max(sizes_of(leanest, batch, ())) == 1
+    is_one_row = batch == 1 or (max(sizes_of(leanest, batch, ())) == 1 and len(leanest.stages) <= 2)
     what = "A batch of one" if is_one_row else f"The batch of {batch}"
     return DoesNotFitError(
         f"{what} does not fit: it needs {size(budget.taken + budget.fixed_margin + leanest.need)} (one pass "
-        f"{size(leanest.need)}, {_standing(budget)}), and the budget is {size(budget.total)}. Its largest array comes from "
-        f"{_largest_of_all(leanest)}. {more_memory(budget, leanest.need)}, or use smaller inputs or a smaller net."
-        + forbidden
+        f"{size(leanest.need)}, {_standing(budget)}), and the budget is {size(budget.total)}. Its largest array "
+        f"comes from {_largest_of_all(leanest)}. {more_memory(budget, leanest.need)}, or use smaller inputs or a "
+        f"smaller net.{forbidden}"
     )
 
 
@@ -169,8 +169,8 @@ def is_slow(program: Program) -> str:
     return (
         f"To keep BatchNorm exact in this budget, a step is expected to take {slowdown(program):.1f} times as long as "
         f"with enough memory, and moves {size(program.demand.moved)} to and from the "
-        f"{'host' if program.setting.backend.gpu else 'disk'}. {option('batchnorm', 'per_micro_batch')} is the fast way "
-        "out, and changes the gradient."
+        f"{'host' if program.setting.backend.gpu else 'disk'}. {option('batchnorm', 'per_micro_batch')} is the fast "
+        "way out, and changes the gradient."
     )
 
 
@@ -185,6 +185,6 @@ def batchnorm_forbids_micro_batch(micro_batch: int, rows: int) -> SplitError:
 def gave_up(cause: str, failures: int) -> OutOfMemoryError:
     return OutOfMemoryError(
         f"The device has too little memory left: {failures} allocations failed in a row, although each try was smaller "
-        f"({cause}). This batch has no gradient; the weights and optimizer state are those of the last step, and can be "
-        "saved. Free the device, and start a new process."
+        f"({cause}). This batch has no gradient; the weights and optimizer state are those of the last step, and can "
+        "be saved. Free the device, and start a new process."
     )

@@ -55,6 +55,7 @@ class Planned:
                 self._step_back(work, shares, run, failure, failures)
             except mx.MXNetError as error:
                 raise self._located(work, shares, error) from None
+        assert run is not None
         streamed = deliver(self._tape, work, run, machines, backward, self._protect)
         if backward is None:
             self._context.journal.close()
@@ -169,7 +170,6 @@ class Planned:
             call = work.snapshot.calls[latest[0].origin] if latest else None
             if call is not None and call.line is not None:
                 where = f"{call.op.name}{f' in {call.block}' * bool(call.block)}"
-                error.args = (
-                    f'{error}\nThe operator is {where}, called at File "{call.line[0].co_filename}", line {call.line[1]}',
-                )
+                code, line = call.line
+                error.args = (f'{error}\nThe operator is {where}, called at File "{code.co_filename}", line {line}',)
         return error

@@ -18,7 +18,14 @@ places = st.sampled_from([InMemory, InNumpy, Spill("cpu(0)").place_for])
 folds = st.sampled_from([(1, 1), (3, 1), (1, 3), (2, 2)])
 
 
-@given(st.lists(st.integers(1, 4), min_size=2, max_size=4), dims, dims, folds, st.sampled_from(["float32", "int32"]), places)
+@given(
+    st.lists(st.integers(1, 4), min_size=2, max_size=4),
+    dims,
+    dims,
+    folds,
+    st.sampled_from(["float32", "int32"]),
+    places,
+)
 def test_parts_hold_their_own_rows_and_join_to_the_whole(sizes, before, after, fold, dtype, place):
     count, (outer, inner) = sum(sizes), fold
     along = np.tile(np.repeat(np.arange(count), inner), outer)

@@ -1,5 +1,6 @@
 """Nets that are hard to cut into segments train as they do whole."""
 
+import itertools
 from collections import namedtuple
 
 import mxnet as mx
@@ -235,7 +236,11 @@ def casts_under_amp():
     amp.init(target_precision_ops=["elemwise_mul"])
     layer = nn.HybridLambda(lambda F, x: F.tanh(F.cast(F.elemwise_mul(x, x + 1), "float32")))
     assert "amp_cast" in layer(mx.sym.var("x")).tojson(remove_amp_cast=False)
-    assert_same(lambda: stack(12, layer=lambda: layer), lambda: (data(3, WIDTH),), hybridize=True)
+    assert_same(
+        lambda: stack(12, layer=itertools.chain([dense()], [layer] * 11).__next__),
+        lambda: (data(3, WIDTH),),
+        hybridize=True,
+    )
 
 
 def test_amp_casts_survive():

@@ -155,13 +155,12 @@ def test_live_batchnorm_is_recomputed_whole_before_it_is_split():
     assert plans[0].peak < plans[1].peak  # with more room, less is recomputed
 
 
-@pytest.mark.filterwarnings("ignore:To keep BatchNorm exact")
 def test_exact_refuses_with_a_limit_that_does():
-    refusal = isolated(capped, 3 * MIB, 16, 256, True, batchnorm="exact")
+    refusal = isolated(capped, 24 * MIB, 16, 256, True, batchnorm="exact", recompute=False)
     assert isinstance(refusal, autofit.DoesNotFitError)
     limit = int(re.search(r'memory_limit="(\d+)MiB"', str(refusal))[1]) * MIB
-    _, plan, _, refusals = isolated(capped, limit, 16, 256, True, batchnorm="exact")
-    assert (plan.is_exact, plan.recompute, refusals) == (True, True, 0)
+    _, plan, _, refusals = isolated(capped, limit, 16, 256, True, batchnorm="exact", recompute=False)
+    assert (plan.is_exact, plan.recompute, refusals) == (True, False, 0)
 
 
 def test_split_and_recomputed_when_one_sample_does_not_fit():

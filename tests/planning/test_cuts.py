@@ -43,5 +43,7 @@ def test_a_chain_needs_the_root_of_its_depth(depth):
 
 
 def test_offloaded_boundaries_let_a_chain_of_any_depth_into_the_same_room():
-    limits = [Cuts([1] * n, [Tensor(at, at + 1, 1) for at in range(n)], offloaded=True).least_limit() for n in (30, 300)]
+    limits = [
+        Cuts([1] * n, [Tensor(at, at + 1, 1) for at in range(n)], offloaded=True).least_limit() for n in (30, 300)
+    ]
     assert limits[0] == limits[1] <= 4

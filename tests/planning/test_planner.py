@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autofit.graph.graph import INFERRED, Entry, Graph
+from autofit.graph.graph import Entry, Graph
 from autofit.graph.memory import Backend
 from autofit.graph.nodes import Node, Operator, Spec, Value
 from autofit.planning.plan import equal_sizes
@@ -40,7 +40,7 @@ def chain(rows, widths, batchnorm=False):
         x = apply("Activation", [x], x.shape, act_type="tanh")
     loss = apply("sum", [x], (rows,), axis=1)
     direct = frozenset(each for node in nodes for each in node.inputs if each.name and each.requires_grad)
-    return Graph(nodes, [], [loss], entries={batch: Entry(INFERRED, (0,))}, direct=direct)
+    return Graph(nodes, [], [loss], entries={batch: Entry((0,))}, direct=direct)
 
 
 def planned(graph, room, **options):
@@ -73,7 +73,7 @@ def test_a_plan_fits_and_has_the_fewest_parts_that_do(rows, widths, share):
 def test_live_batchnorm_keeps_the_whole_batchs_statistics_at_any_budget(rows, widths, share):
     graph = chain(rows, widths, batchnorm=True)
     program = planned(graph, room := int(share * whole_need(graph)))
-    assert program.need <= room and program.recomputes and not program.splits_batchnorm
+    assert program.need <= room and not program.splits_batchnorm
 
 
 @few

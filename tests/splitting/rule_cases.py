@@ -221,6 +221,9 @@ def reductions(B, T, H):
     yield calls("softmax log_softmax", full, axis=-2)
     yield calls("softmax", full, indices(H + 1, B, T, low=1, dtype="int32"), use_length=True)
     yield calls("softmax", full, indices(T + 1, B, H, low=1, dtype="int32"), use_length=True, axis=1)
+    yield calls("SoftmaxOutput", (B, H), indices(H, B), grad_scale=2, use_ignore=True, ignore_label=1)
+    yield calls("SoftmaxOutput", full, indices(T, B, H), multi_output=True)
+    yield calls("SoftmaxOutput", full, indices(H, B, T), preserve_shape=True)
     yield calls("softmax_cross_entropy", (B, H), indices(H, B))
 
 

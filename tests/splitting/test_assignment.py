@@ -165,3 +165,23 @@ def test_folded_targets():
         return Recurrent(lambda lstm, x, y: nd.pick(lstm(x).reshape((-1, 5)), y))
 
     assert_split_is_exact(build, numbers(4, 7, 3), nd.arange(28) % 5, rows=7)
+
+
+@pytest.mark.parametrize("normalization", ["null", "batch", "valid"])
+@pytest.mark.parametrize(
+    "shape, how", [((7, 3), {"multi_output": True}), ((7, 5), {"preserve_shape": True}), ((7,), {}), ((7, 5, 3), {})]
+)
+def test_softmax_output_is_split_with_the_whole_batchs_divisor(normalization, shape, how):
+    label = nd.arange(np.prod(shape)).reshape(shape) ** 2 % 3 - 1
+
+    def run(net):
+        with autograd.record():
+            scores = net(numbers(7, 5, 4) if len(shape) > 1 else numbers(7, 4))
+            out = nd.SoftmaxOutput(scores, label, normalization=normalization, use_ignore=True, grad_scale=3, **how)
+        out.backward()
+        return gradient(net)
+
+    want, net = run(ready(lambda: nn.Dense(3, flatten=False))), ready(lambda: nn.Dense(3, flatten=False))
+    with autofit.Trainer(net, "sgd", micro_batch=2), ran.shapes() as seen:
+        assert error(run(net), want) < 1e-6
+    assert ran.rows(seen, "SoftmaxOutput") == {2, 1}

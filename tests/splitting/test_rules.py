@@ -119,7 +119,11 @@ COUPLED = [
     (calls("BatchNorm", X, *STATISTICS, output_mean_var=True), 0, 0),
     (calls("RNN", X, (40,), (1, 4, 4), mode="rnn_tanh", state_size=4, num_layers=1), 0, 0),
     (calls("_contrib_box_nms", (4, 4, 6)), 0, 1),
-    (calls("SoftmaxOutput", (4, 4), indices(4, 4)) + calls("make_loss MakeLoss _shuffle", X), 0, 0),
+    (
+        calls("SoftmaxOutput", (4, 4), indices(4, 4), normalization="valid") + calls("make_loss MakeLoss _shuffle", X),
+        0,
+        0,
+    ),
 ]
 
 

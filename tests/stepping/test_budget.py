@@ -26,7 +26,6 @@ from ..support.nets import (
     WORKLOADS,
     backward,
     conv,
-    cross_entropy,
     error,
     gradient,
     labels,

@@ -16,6 +16,7 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
 import autofit
+from autofit.execution.machine import Machine
 from benchmarks import recovery
 
 from ..support import memcap, scenarios
@@ -194,21 +195,22 @@ def test_a_device_that_stays_full_raises_our_error_and_keeps_the_weights():
 
 
 def interrupted(at_pass):
-    """Presses Ctrl-C in the nth pass of a step: the first are trials, and the last is a replay."""
+    """Presses Ctrl-C at the nth operator that the plan runs."""
     x, y = numbers(8, 5), labels(4, 8)
     net, plain, passes = ready(small_mlp), ready(small_mlp), []
 
-    def count(*_):
+    def count(*args, apply=Machine._apply):
         passes.append(None)
         if len(passes) == at_pass:
             os.kill(os.getpid(), signal.SIGINT)
             time.sleep(0.2)
+        return apply(*args)
 
     backward(plain, x, y)
     net = ready(small_mlp, "imperative", x)
     net[0].weight.grad_req, net[1].bias.grad_req = "add", "null"
     plain[1].bias.grad_req = "null"
-    net[0].register_forward_pre_hook(count)
+    Machine._apply = count
     before = weights(net), [param.grad_req for param in net.collect_params().values()]
     autofit_trainer = autofit.Trainer(net, "sgd", micro_batch=2)
     try:
@@ -216,13 +218,16 @@ def interrupted(at_pass):
         return len(passes)
     except KeyboardInterrupt:
         pass
-    assert np.array_equal(weights(net), before[0]) and not net[0].weight.grad().asnumpy().any()
+    assert np.array_equal(weights(net), before[0])
+    with pytest.raises(autofit.AutofitError):  # the gradient is incomplete
+        autofit_trainer.step(8, ignore_stale_grad=True)
+    net[0].weight.zero_grad()
     assert [param.grad_req for param in net.collect_params().values()] == before[1]
     assert not autograd.is_recording()
     return error(scenarios.one_step(autofit_trainer, net, x, y), gradient(plain))
 
 
-def test_ctrl_c_in_a_search_or_a_replay_leaves_the_net_as_it_was():
+def test_ctrl_c_in_a_plan_leaves_the_net_as_it_was():
     last = isolated(interrupted, 0)
     for at_pass in (1, last // 2, last - 4, last):
         assert isolated(interrupted, at_pass) < 1e-5

@@ -3,7 +3,6 @@
 import logging
 import warnings
 from typing import NamedTuple
-from unittest import mock
 
 import mxnet as mx
 import numpy as np
@@ -12,7 +11,7 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
 import autofit
-from autofit.fitting import study
+from autofit import session
 
 from . import memcap
 from .nets import backward, cross_entropy, gradient, labels, ready, stack, summed_gradient, weights, workload
@@ -132,19 +131,18 @@ def under_changing_caps(name, mode, caps, rows=64, **options):
 
 
 def varying_lengths(steps, limit=32 * memcap.MIB):
-    """After each step: the searches so far, the allocator's bytes and the resident memory."""
+    """After each step: the trial runs so far, the allocator's bytes and the resident memory."""
     quiet()
     net = ready(lambda: stack(nn.Embedding(50, 8), gluon.rnn.LSTM(8, layout="NTC"), mean_over_time(), nn.Dense(10)))
     memcap.set_cap(limit)
     trainer = autofit.Trainer(net, "sgd", memory_limit=limit)
     searches, allocated, resident = [], [], []
-    with mock.patch.object(study, "in_laboratory", side_effect=study.in_laboratory) as search:
-        for length in np.random.RandomState(0).randint(20, 1020, steps):
-            backward(net, labels(50, 8, length), labels(10, 8))
-            trainer.step(8)
-            searches.append(search.call_count)
-            allocated.append(memcap.live())
-            resident.append(psutil.Process().memory_info().rss)
+    for length in np.random.RandomState(0).randint(20, 1020, steps):
+        backward(net, labels(50, 8, length), labels(10, 8))
+        trainer.step(8)
+        searches.append(session.running().context.check.runs)
+        allocated.append(memcap.live())
+        resident.append(psutil.Process().memory_info().rss)
     return searches, allocated, resident, memcap.refusals()
 
 

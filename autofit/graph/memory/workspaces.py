@@ -61,6 +61,8 @@ def _sorting(node: Node, backend: Backend) -> int:
 def _lookup_backward(node: Node, backend: Backend) -> int:
     """A GPU sorts the indices."""
     table, indices = node.inputs[::-1] if node.op.name == "Embedding" else node.inputs
+    if node.op.get("sparse_grad"):  # a flag for each row of the table
+        return 2 * _INDEX * (table.shape[0] + 4 * _size(indices) * backend.gpu)
     return _INDEX * (4 * _size(indices) + max(table.shape)) if backend.gpu or node.op.get("axis", 0) else 0
 
 

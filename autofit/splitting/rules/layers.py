@@ -41,6 +41,12 @@ def _ctc_loss(node: Node) -> Iterator[Axes]:
     yield Axes([1, *[0] * (len(node.inputs) - 1)], [0])
 
 
+def _softmax_output(node: Node) -> Iterable[Axes]:
+    data, label = node.inputs[:2]
+    is_by_row = node.op.get("normalization", "null") == "null" or data.shape == label.shape
+    return in_place(node, [0], 2) if is_by_row and ndim(node) > 1 and data.shape[0] == label.shape[0] else ()
+
+
 RULES = {
     "Convolution Deconvolution Pooling _contrib_AdaptiveAvgPooling2D _contrib_BilinearResize2D": _batch_first(),
     "GroupNorm InstanceNorm L2Normalization LRN SoftmaxActivation GridGenerator _contrib_box_decode": _batch_first(),
@@ -50,6 +56,7 @@ RULES = {
     "UpSampling": aligned(_upsampling),
     " ".join(BATCHNORMS): aligned(_batchnorm),
     "LayerNorm": aligned(_layernorm),
+    "SoftmaxOutput": aligned(_softmax_output),
     "RNN": aligned(_rnn),
     "CTCLoss": aligned(_ctc_loss),
 }
