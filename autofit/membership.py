@@ -44,7 +44,7 @@ class Membership:
         self.options: Mapping[str, Any] = _with_mirror(options)
         self.profile = Profile()
         self.fitting = self._session.join(net, self)
-        self._calls_at_last_step = self.fitting.training_calls
+        self._calls_at_last_step = self.fitting.training_calls, -1
         self._has_updated = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -88,13 +88,13 @@ class Membership:
             recovery.wait()
             recovery.refuse_if_spoiled()
             casts.forget_casts()
-            if fitting.training_calls == self._calls_at_last_step:
+            if fitting.training_calls == self._calls_at_last_step[0] and engine.calls != self._calls_at_last_step[1]:
                 engine.context.reporter.warn(
                     ("unfitted step", id(fitting)),
                     "This step follows no call of the net itself, so micro_batch and batch_axis did not apply, and "
                     "only the blocks that were called were fitted. Call net(x), not net.forward(x).",
                 )
-            self._calls_at_last_step = fitting.training_calls
+            self._calls_at_last_step = fitting.training_calls, engine.calls
             if not self._has_updated:
                 self._create_states(batch_size)
             if fitting.plan is not None:

@@ -7,6 +7,8 @@ the gradient, and once adding to it. It must then have doubled. Neither the scri
 from __future__ import annotations
 
 import enum
+import math
+import re
 from typing import Any, Hashable, Mapping, NamedTuple, Sequence
 
 import mxnet as mx
@@ -17,14 +19,15 @@ from ..graph import traits
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Operator, Spec, Value
 from ..internals import graphs, invoking
-from ..internals.arrays import context_of, reshaped, set_to_zero, set_values, unallocated
+from ..internals.arrays import context_of, reshaped, set_to_zero, set_values, spec_of, unallocated
 from ..splitting.rows import Rows
 from ..splitting.rules import split_from_input
 from ..tracing.snapshots import plan_key
 from ..tracing.tape import Tensor
 from .gradients import is_sparse
 
-_ROWS = 2
+_ROWS, _SIDE = 2, 16
+_ON_PICTURES = re.compile("Convolution|Deconvolution|BatchNorm|InstanceNorm")
 _MOST_READERS = 10  # from 8 on, MXNet sums their gradients in one way
 _BUCKETS = 4091  # a prime: a softmax layer's gradient sums to zero along rows, and a layer's width must not fold it so
 _PASS_THE_GRADIENT_ON = ("elemwise_add", "add_n")  # so that the operator after them would do the adding
@@ -81,6 +84,17 @@ def with_few_rows(node: Node) -> Node:
     return node
 
 
+def with_small_pictures(node: Node) -> Node:
+    """Even one row may take all the room. The outputs' shapes are then not those of the node."""
+    data, layout = node.inputs[0], node.op.get("layout", "NC")
+    if not _ON_PICTURES.fullmatch(node.op.name) or data.name or layout[:2] != "NC" or node.op.get("axis", 1) != 1:
+        return node
+    side = _SIDE + math.prod(max(np.ravel(node.op.get(name) or 1)) for name in ("kernel", "dilate"))
+    shape = (*data.shape[:2], *(min(size, int(side)) for size in data.shape[2:]))
+    small = Value(data.spec._replace(shape=shape), None, data.requires_grad)
+    return node if any(np.ravel(node.op.get("target_shape", 0))) else node.on([small, *node.inputs[1:]])
+
+
 class Check:
     """Verdicts hold for the life of the process, for any parameter that is read in the same way."""
 
@@ -120,7 +134,7 @@ class Check:
         if not nodes or not dense or not is_repeatable or any(node.op.name in _PASS_THE_GRADIENT_ON for node in nodes):
             return {**dict.fromkeys(dense, Verdict(Status.UNVERIFIED if nodes else Status.UNUSED)), **found}
         self.runs += 1
-        small = [with_few_rows(with_few_rows(node)) for node in nodes]
+        small = [with_small_pictures(with_few_rows(with_few_rows(node))) for node in nodes]
         buffers = {value: tensor.array.grad for value, tensor in dense.items()}
         saved = {value: values for value, buffer in buffers.items() if (values := buffer.asnumpy()).any()}
         try:
@@ -158,7 +172,7 @@ def _gradients(
     nodes: Sequence[Node], leaves: Mapping[Value, Tensor], buffers: Mapping[Value, NDArray], grad_req: str
 ) -> dict[Value, Any]:
     arrays = {value: graphs.as_variable(tensor.array, buffers[value], grad_req) for value, tensor in leaves.items()}
-    heads, head_grads = [], []
+    heads: list[NDArray] = []
     for node in nodes:
         inputs = []
         for value in node.inputs:
@@ -167,6 +181,5 @@ def _gradients(
             inputs.append(graphs.as_variable(array, unallocated(value.spec)) if is_variable else array)
         with mx.autograd.record(node.training):
             heads += invoking.apply(untuned(node.op), node.is_view, inputs, node.outputs[0].spec)
-        head_grads += [made_up(value.spec, low=-0.5) for value in node.outputs]
-    graphs.backward(heads, head_grads, retain=False, train_mode=True)
+    graphs.backward(heads, [made_up(spec_of(head), low=-0.5) for head in heads], retain=False, train_mode=True)
     return {value: sketch(buffer) for value, buffer in buffers.items()}

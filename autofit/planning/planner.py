@@ -27,6 +27,7 @@ _WORTH_OFFLOADING = 256 << 10  # bytes
 _OFFLOADED_SHARES = (1.0, 0.75, 0.5, 0.25)
 _CUT_TRIES = 6
 _LINEAR_GUESSES = 3
+_LEAVING_SLACK = 0.8  # of the room
 _ALWAYS_RECOMPUTED = 0.75  # the most of the activations that is kept when recomputation is asked for
 _NEARLY = 0.75  # of the best size, for one that divides the batch
 
@@ -226,11 +227,14 @@ class Planner:
             return self._program(graph, {}, whole=whole, offloaded=float(offloaded))
 
         best, low, high = attempt(cuts.least), float(cuts.least), float(min(cuts.total, request.room))
+        # A card's pool reuses a block only for its own size. Without slack it is emptied and refilled in each step.
+        has_slack = request.setting.backend.gpu and best.need <= request.room * _LEAVING_SLACK
+        room = request.room * (_LEAVING_SLACK if has_slack else 1)
         if self._must_recompute:
             high = min(high, cuts.total * _ALWAYS_RECOMPUTED)
         for _ in range(_CUT_TRIES if request.spares_time and not splits and low < high else 0):
             middle = (low + high) / 2
-            if self._fits(program := attempt(middle)):
+            if (program := attempt(middle)).need <= room:
                 low, best = middle, program
             else:
                 high = middle

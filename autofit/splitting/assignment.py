@@ -29,6 +29,12 @@ def _bytes(nodes: Iterable[Node]) -> int:
     return sum(value.nbytes for node in nodes for value in (*node.inputs, *node.outputs))
 
 
+def _joins(node: Node, splits: Mapping[Node, Split]) -> bool:
+    """Whether each part reads all of something that is made in parts, as queries do the keys when time is cut."""
+    whole = (value.node for value, rows in zip(node.inputs, splits[node].inputs) if rows is None)
+    return any(source in splits and splits[source].outputs for source in whole if source)
+
+
 class _Search:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -72,7 +78,7 @@ class _Search:
         for node in self._graph.nodes:
             if not after.isdisjoint(node.inputs):
                 after.update(node.outputs)
-                blocked.update([node] * (node not in taken))
+                blocked.update([node] * (node not in taken or _joins(node, taken)))
             if node in found:
                 carrying.update(node.outputs if found[node].outputs else ())
             elif node not in self.splits and not carrying.isdisjoint(node.inputs):

@@ -16,7 +16,7 @@ from ..options import Options
 from ..tracing.tape import Tape, Tensor
 from .coverage import Coverage
 
-_MARGIN_SHARE = {False: 0.03, True: 0.01}  # of the room, for the model's error; by whether it is a GPU
+MARGIN_SHARE = {False: 0.03, True: 0.01}  # of the room, for the model's error; by whether it is a GPU
 
 
 class Standing(NamedTuple):
@@ -142,7 +142,7 @@ class Books:
     def budget(self, device: str, inputs: Iterable[Tensor] = (), own_limit: int | None = None, more: int = 0) -> Budget:
         account, standing, limit = self.account(device), self.standing(device), self.limit(device, own_limit)
         read, held = self._stored(account, inputs)
-        share = _MARGIN_SHARE[account.backend.gpu]
+        share = MARGIN_SHARE[account.backend.gpu]
         budget = Budget(0, limit, 0, account.device.reserve, standing, read, held + account.committed + more, 0, share)
         capacity = min(account.capacity(budget.present), account.granted or 1 << 62)
         total = min(capacity, limit or capacity)

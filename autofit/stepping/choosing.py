@@ -36,6 +36,7 @@ from .work import Work
 
 _MOST_CHOICES = 128
 _NOTABLY_MORE = 1.1  # room, for which a plan is made anew
+_HOPELESS = 1.1  # times the room
 _WORKSPACE_SHARE = 1 / 8
 _LEAST_WORKSPACE = 8 * MIB
 _NOTABLY_SLOW = 2  # times plain Gluon's step
@@ -140,7 +141,7 @@ def _kept_bytes(work: Work) -> int:
     return masks + sum(value.nbytes for node in done for value in (*node.inputs, *node.outputs) if not value.name)
 
 
-def _confined(backend: Backend, room: int) -> Backend:
+def with_confined_workspace(backend: Backend, room: int) -> Backend:
     """A plan decides what cuDNN may take, and gives it no more than a share of the room."""
     most = max(_LEAST_WORKSPACE, int(room * _WORKSPACE_SHARE))
 
@@ -187,7 +188,7 @@ class _Search:
         direct = {value: self._snapshot.tensor_of(value) for value in graph.direct if value in graph.differentiated}
         adding = {value for value, tensor in direct.items() if tensor.grad_req == "add"}
         request = Request(
-            Setting(_confined(account.backend, self._room), adding=adding),
+            Setting(with_confined_workspace(account.backend, self._room), adding=adding),
             self._room,
             may_split=options.splits,
             recompute=options.recompute,
@@ -204,6 +205,9 @@ class _Search:
                 self._lacks_room_outside = explanations.lacks_room_outside(more, outside)
                 request = replace(request, may_offload=False)
                 continue
+            if program.need > self._room * _HOPELESS:  # the check would find no room either, so it trusts nothing
+                program.setting = replace(program.setting, by_hand={value.origin for value in direct})
+                return program
             is_parted = any(stage.sizes for stage in program.stages)
             statuses = context.judge(graph, {v: direct[v] for v in (direct if is_parted else program.setting.adding)})
             by_hand = {value.origin for value, status in statuses.items() if status is not Status.SOUND}

@@ -38,6 +38,7 @@ class Engine:
     def __init__(self, context: Context, covers: Callable[[Block, Sequence[Any], bool], Any]) -> None:
         self.context, self.tape, self.covers = context, context.tape, covers
         self._runner = Runner(context)
+        self.calls = 0  # of outermost blocks
         self.as_written, self.planned = self._runner.as_written, self._runner.planned
         self._unsettled: list[tuple[int, str]] = []  # blocks called since the last step ended, and on which device
         self._was_seeded = False
@@ -75,6 +76,7 @@ class Engine:
                 tape.large_results.clear()
                 self._review(invocation, device)
             self._unsettled.append((id(block), device))
+            self.calls += 1
 
     def _review(self, invocation: Invocation, device: str) -> None:
         """Before a step: notices what has changed since the last."""

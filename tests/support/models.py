@@ -72,7 +72,7 @@ class Transformer(gluon.HybridBlock):
 
 def transformer(s, layout):
     shape = (TIME, ROWS) if layout == "TN" else (ROWS, TIME)
-    out = s.trained(lambda: Transformer(layout), batch_axis=layout.index("N"))(labels(WORDS, *shape, seed=s.number))
+    out = s.trained(lambda: Transformer(layout))(labels(WORDS, *shape, seed=s.number))
     return out.reshape((-3, 0)), labels(WORDS, *shape, seed=9).reshape(-1)
 
 

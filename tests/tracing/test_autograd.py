@@ -10,8 +10,6 @@ from mxnet.gluon import nn
 from tests.support.differential import CLASSES, FEATURES, ROWS, deep_mlp, idiom
 from tests.support.nets import cross_entropy, numbers, stack
 
-stepping_twice = pytest.mark.filterwarnings("ignore:This step follows no call of the net")
-
 
 def weights_of(net):
     return [param.data() for param in net.collect_params().values()]
@@ -79,7 +77,6 @@ def test_retain_graph(s):
     s.step(second)
 
 
-@stepping_twice
 @idiom
 def test_retain_graph_across_an_update(s):
     loss = s.loss()
@@ -340,7 +337,6 @@ def test_grad_req_changes_between_forward_and_backward(s):
     s.step(loss, ignore_stale_grad=True)
 
 
-@stepping_twice
 @idiom
 def test_stale_parameters(s):
     other = s.trained(lambda: deep_mlp())
