@@ -13,8 +13,8 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from ..graph.nodes import Node, Operator
-from ..internals.arrays import set_values
+from ..graph.nodes import Node, Operator, Spec
+from ..internals.arrays import set_values, spec_of, zeros
 from ..internals.invoking import invoke
 
 _HAS_CUDNN = mx.runtime.Features().is_enabled("CUDNN")
@@ -33,8 +33,11 @@ class _Seen(NamedTuple):
 
 def _read(arrays: Sequence[NDArray]) -> list[np.ndarray]:
     """Vectors on one device, fetched in one transfer."""
-    joined = mx.nd.concat(*(each.astype("float64", copy=False) for each in arrays), dim=0).asnumpy()
-    return np.split(joined, np.cumsum([each.size for each in arrays])[:-1])
+    dtypes = [each.dtype for each in arrays]
+    widest = np.result_type(*set(dtypes))
+    alike = [each if dtype == widest else each.astype(widest) for each, dtype in zip(arrays, dtypes)]
+    joined = invoke(Operator("Concat", {"dim": 0}), alike)[0].asnumpy().astype(np.float64)
+    return np.split(joined, np.cumsum([each.shape[0] for each in arrays])[:-1])
 
 
 class Statistics:
@@ -42,15 +45,17 @@ class Statistics:
 
     def __init__(self) -> None:
         self._seen: dict[int, dict[int, _Seen]] = {}  # by the node's origin, and the part's first row
+        self._unread: dict[Spec, list[NDArray]] = {}  # running statistics for the operator to move, not the real ones
 
     def normalise(
         self, node: Node, op: Operator, start: int, x: NDArray, gamma: NDArray, beta: NDArray
     ) -> list[NDArray]:
         """BatchNorm's three outputs."""
-        with mx.autograd.pause():
-            scratch = [mx.nd.zeros(gamma.shape, gamma.context, gamma.dtype) for _ in range(2)]
-        outputs = invoke(op.with_attrs(output_mean_var=True), [x, gamma, beta, *scratch])
-        seen = _Seen(x.size // gamma.size, outputs[1].detach(), outputs[2].detach())
+        if (spec := spec_of(gamma)) not in self._unread:
+            with mx.autograd.pause():
+                self._unread[spec] = [zeros(spec), zeros(spec)]
+        outputs = invoke(op.with_attrs(output_mean_var=True), [x, gamma, beta, *self._unread[spec]])
+        seen = _Seen(math.prod(node.inputs[0].shape) // math.prod(spec.shape), outputs[1].detach(), outputs[2].detach())
         self._seen.setdefault(node.origin, {})[start] = seen
         return outputs
 
@@ -85,7 +90,8 @@ class Statistics:
             for origin, _, *running in moving
             for array in (*running, *(each for seen in self._seen[origin].values() for each in seen[1:]))
         ]
-        values = iter(_read([each.as_in_context(arrays[0].context) for each in arrays]))
+        is_spread = len({spec_of(running[0]).device for _, _, *running in moving}) > 1
+        values = iter(_read([each.as_in_context(arrays[0].context) for each in arrays] if is_spread else arrays))
         latest: dict[int, tuple[NDArray, np.ndarray]] = {}
         for origin, op, *running in moving:
             before, counts = [next(values), next(values)], [seen.count for seen in self._seen[origin].values()]

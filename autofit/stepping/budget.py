@@ -6,11 +6,12 @@ from typing import Iterable, NamedTuple
 
 import mxnet as mx
 from mxnet.gluon import Parameter
+from mxnet.ndarray import NDArray
 
 from ..devices import recovery
 from ..devices.accounts import Account
 from ..internals import blocks, native, optimizers
-from ..internals.arrays import computing_device
+from ..internals.arrays import computing_device, spec_of
 from ..internals.nesting import nbytes
 from ..options import Options
 from ..tracing.tape import Tape, Tensor
@@ -109,9 +110,13 @@ class Books:
         trainers.update(filter(None, map(optimizers.trainer_of, own)))
         own.update(param for trainer in trainers for param in optimizers.trained_params(trainer))
 
+        def held(array: NDArray, is_gradient: int) -> int:
+            """A row-sparse weight shows only the rows that were pulled, but is whole here and in the store."""
+            return nbytes([array]) if is_gradient or array.stype == "default" else 2 * spec_of(array).nbytes
+
         def size(params: Iterable[Parameter], which: int) -> int:
             arrays = (blocks.arrays_on(param, ctx)[which] for param in params)
-            return sum(account.backend.allocated(nbytes([array])) for array in arrays if array is not None)
+            return sum(account.backend.allocated(held(array, which)) for array in arrays if array is not None)
 
         with mx.autograd.pause():
             states = [optimizers.trainer_bytes(trainer, ctx, account.backend.allocated) for trainer in trainers]

@@ -198,8 +198,13 @@ class _Search:
             may_lower=self._has_failed,
             may_offload=options.splits,
         )
+        is_leanest = False
         while True:
             program = Planner(graph, self._rows, request).choose()
+            if program.need > self._room and account.backend.gpu and not is_leanest:
+                is_leanest, backend = True, with_confined_workspace(account.backend, 0)
+                request = replace(request, setting=replace(request.setting, backend=backend))
+                continue
             more = program.spilled - sum(value.nbytes for value in graph.streamed) - context.spill(account.name).nbytes
             if more > 0 and request.may_offload and more > (outside := room_outside(account.backend.gpu)).free:
                 self._lacks_room_outside = explanations.lacks_room_outside(more, outside)

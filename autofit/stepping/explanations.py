@@ -111,11 +111,12 @@ def more_memory(budget: Budget, need: int) -> str:
 
 
 def nothing_is_left(budget: Budget) -> DoesNotFitError:
+    taken, state = budget.taken + budget.fixed_margin, budget.standing.optimizer
     remedy = "Use a larger device" if budget.standing.trained >= budget.capacity else f"Raise {_name('memory_limit')}"
+    less_state = ", or an optimizer with less state" * (taken - state < budget.total and state > 0)
     return DoesNotFitError(
-        f"No micro-batch can help: what does not depend on it takes {size(budget.taken + budget.fixed_margin)} "
-        f"({_standing(budget)}), and the budget is {size(budget.total)}. {remedy}, or use a smaller net, fewer trained "
-        "parameters or an optimizer with less state."
+        f"No micro-batch can help: what does not depend on it takes {size(taken)} ({_standing(budget)}), and the "
+        f"budget is {size(budget.total)}. {remedy}, or use a smaller net or fewer trained parameters{less_state}."
     )
 
 

@@ -177,7 +177,7 @@ int cudaFuncGetAttributes(int *attributes) {
 enum { DEVICE_TO_HOST = 2 };
 int cudaMemcpy2DAsync(char *to, size_t to_pitch, const char *from, size_t from_pitch, size_t width, size_t height,
                       int kind) {
-  if (kind == DEVICE_TO_HOST && is_too_large(width * height)) return 0; /* so that offloading takes no real memory */
+  if (is_too_large(width * height)) return 0; /* so that offloading takes no real memory */
   if (!scope.in_operator || kind == DEVICE_TO_HOST)
     for (size_t row = 0; row < height; row++) memmove(to + row * to_pitch, from + row * from_pitch, width);
   return 0;
