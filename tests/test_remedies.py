@@ -1,0 +1,244 @@
+"""A remedy that a message offers works: each test provokes a message, does as it says, and runs again."""
+
+import functools
+import re
+import subprocess
+import sys
+import warnings
+from typing import NamedTuple
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet import autograd, gluon, nd
+from mxnet.gluon import nn
+
+import autofit
+from autofit.errors import AutofitError, AutofitWarning
+from autofit.sizes import parse_size
+from benchmarks.programs.measuring import UNPOOLED, Gauge
+from tests.support import card
+from tests.support.isolation import isolated
+from tests.support.memcap import MIB
+from tests.support.nets import backward, conv, cross_entropy, error, gradient, labels, numbers, ready, stack
+from tests.support.scenarios import quiet
+
+
+class Outcome(NamedTuple):
+    refusal: str
+    warnings: str
+    peak: int
+    gradient: np.ndarray
+
+    @property
+    def said(self):
+        return self.refusal + self.warnings
+
+
+def attempt(script, is_on_card=False, **options):
+    """`script` is plain Gluon, and gives the net that it has trained. Without options autofit stays off."""
+    quiet()
+    with mx.gpu() if is_on_card else mx.cpu(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", AutofitWarning)
+        gauge, refusal, net = Gauge(is_on_card), "", None
+        if options:
+            autofit.enable(**options)
+        try:
+            net = script()
+            nd.waitall()
+        except AutofitError as raised:
+            refusal = str(raised)
+        said = " ".join(str(each.message) for each in caught if each.category is AutofitWarning)
+        return Outcome(refusal, said, gauge.peak, net and gradient(net))
+
+
+def on_cpu(script, **options):
+    return isolated(attempt, script, **options)
+
+
+def on_card(script, mib=2048, env=UNPOOLED, **options):
+    return card.on_card(attempt, script, True, mib=mib, env=env, **options)
+
+
+def offered_limit(message):
+    return parse_size(re.search(r'memory_limit="(.+?)"', message)[1])
+
+
+def assert_works(outcome, limit):
+    assert outcome.said == ""
+    assert outcome.peak <= limit
+
+
+def train(net, x, y, optimizer="sgd"):
+    trainer = gluon.Trainer(net.collect_params(), optimizer, {"learning_rate": 1e-6})
+    for _ in range(2):
+        backward(net, x, y)
+        trainer.step(len(x))
+    return net
+
+
+def pictures(rows, side, live=False):
+    return train(ready(lambda: conv(live), "hybrid"), numbers(rows, 3, side, side), labels(10, rows))
+
+
+one_huge_picture = functools.partial(pictures, 1, 256)
+live_batchnorm = functools.partial(pictures, 32, 48, live=True)
+
+
+def heavy():
+    """16 MiB of weights, in many layers, since Gluon holds three copies of one while it initialises it."""
+    return stack(stack(*(nn.Dense(512, "tanh", in_units=512) for _ in range(16))), nn.Dense(10, in_units=512))
+
+
+def heavy_weights(is_frozen=False):
+    net = heavy()
+    if is_frozen:
+        net[0].collect_params().setattr("grad_req", "null")
+    return train(ready(lambda: net), numbers(8, 512), labels(10, 8), "adam")
+
+
+def one_heavy_layer(optimizer):
+    """Its state cannot be offloaded, since an update needs all of it at once."""
+    return train(ready(lambda: nn.Dense(2048, in_units=2048)), numbers(8, 2048), labels(10, 8), optimizer)
+
+
+def a_heavy_teacher():
+    teacher = ready(heavy, "hybrid")
+    student, x = ready(lambda: stack(nn.Dense(8, "tanh"), nn.Dense(10))), numbers(32, 512)
+    trainer = gluon.Trainer(student.collect_params(), "sgd")
+    for _ in range(2):
+        aim = teacher(x).argmax(axis=1)
+        with autograd.record():
+            loss = cross_entropy(student(x), aim)
+        loss.backward()
+        trainer.step(len(x))
+    return student
+
+
+def predicting_one_huge_picture():
+    ready(conv, "hybrid")(numbers(1, 3, 384, 384)).asnumpy()
+
+
+ONE_HUGE_PICTURE = """
+from mxnet import autograd, gluon, nd
+net = gluon.nn.Conv2D(64, 1)
+net.initialize()
+trainer = gluon.Trainer(net.collect_params(), "sgd")
+with autograd.record():
+    loss = net(nd.ones((1, 3, 256, 256))).square().mean()
+loss.backward()
+trainer.step(1)
+"""
+
+
+class TestMoreMemory:
+    @pytest.mark.parametrize("run", [on_cpu, on_card])
+    def test_one_row_that_cannot_fit_is_named_with_a_limit_that_holds_it(self, run):
+        refusal = run(one_huge_picture, memory_limit="16MiB").refusal
+        assert re.search(r"A batch of one does not fit.* (Convolution|BatchNorm|Activation) in \w+, 8 MiB", refusal)
+        assert_works(run(one_huge_picture, memory_limit=offered_limit(refusal)), offered_limit(refusal))
+
+    def test_smaller_inputs(self):
+        assert "use smaller inputs" in on_cpu(one_huge_picture, memory_limit="16MiB").refusal
+        assert_works(on_cpu(functools.partial(pictures, 1, 64), memory_limit="16MiB"), 16 * MIB)
+
+    @pytest.mark.parametrize(
+        ("script", "culprit"),
+        [(a_heavy_teacher, "the weights of nets that are not trained 32"), (predicting_one_huge_picture, "18 MiB")],
+    )
+    def test_an_exceeded_limit_is_one_warning_with_a_limit_that_holds(self, script, culprit):
+        first = on_cpu(script, memory_limit="16MiB")
+        assert not first.refusal and first.warnings.count("is exceeded by") == 1 and culprit in first.warnings
+        assert first.peak > 16 * MIB
+        assert_works(on_cpu(script, memory_limit=offered_limit(first.warnings)), offered_limit(first.warnings))
+
+    @pytest.mark.parametrize("options", [{"remember": False}, {"memory_limit": "1GiB"}], ids=["no limit", "a limit"])
+    def test_a_small_card_is_told_how_much_larger_it_must_be(self, options):
+        script, mib = functools.partial(pictures, 1, 640), 480
+        refusal = on_card(script, mib, {}, **options).refusal
+        assert "memory_limit" not in refusal
+        takes, gives = map(parse_size, re.search("That takes (.+?), and the device can give (.+?):", refusal).groups())
+        larger = mib + int((takes - gives) / 0.94) // MIB + 2  # the pool's reserve is 5% of a card, and autofit's 0.5%
+        assert on_card(script, larger, {}, **options).said == ""
+
+    def test_autofit_run_is_offered_a_flag(self, tmp_path):
+        path = tmp_path / "train.py"
+        path.write_text(ONE_HUGE_PICTURE)
+
+        def run(*flags):
+            command = [sys.executable, "-m", "autofit", "run", *flags, str(path)]
+            return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+        refused = run("--memory-limit", "16MiB")
+        message = refused.stderr[refused.stderr.rindex("DoesNotFitError") :]
+        assert refused.returncode and "memory_limit" not in message
+        followed = run(*re.search(r"Give it (--memory-limit) (\w+)", message).groups())
+        assert followed.returncode == 0 and "exceeded" not in followed.stderr, followed.stderr
+
+
+class TestWeightsThatExceedTheLimit:
+    def test_a_raised_limit(self):
+        refusal = on_cpu(heavy_weights, memory_limit="30MiB").refusal
+        assert re.search("No micro-batch can help.*parameters 16.*Raise memory_limit", refusal)
+        limit = parse_size(re.search(r"takes (.+?) \(", refusal)[1]) + 4 * MIB
+        assert_works(on_cpu(heavy_weights, memory_limit=limit), limit)
+
+    def test_fewer_trained_parameters(self):
+        assert "fewer trained parameters" in on_cpu(heavy_weights, memory_limit="30MiB").refusal
+        assert_works(on_cpu(functools.partial(heavy_weights, is_frozen=True), memory_limit="30MiB"), 30 * MIB)
+
+    def test_an_optimizer_with_less_state(self):
+        assert "less state" in on_cpu(functools.partial(one_heavy_layer, "adam"), memory_limit="56MiB").refusal
+        assert_works(on_cpu(functools.partial(one_heavy_layer, "sgd"), memory_limit="56MiB"), 56 * MIB)
+
+    def test_less_state_is_not_offered_where_none_would_be_too_much(self):
+        refusal = on_cpu(heavy_weights, memory_limit="30MiB").refusal
+        assert refusal and "less state" not in refusal
+
+
+@functools.lru_cache(maxsize=None)
+def plain_gradient(script):
+    return on_cpu(script).gradient
+
+
+def assert_is_exact(outcome, script):
+    assert not outcome.refusal and "not the whole batch's" not in outcome.warnings
+    assert error(outcome.gradient, plain_gradient(script)) < 1e-3
+
+
+class TestBatchNorm:
+    def test_a_fixed_micro_batch(self):
+        live, frozen = (functools.partial(pictures, 16, 8, is_live) for is_live in (True, False))
+        first = on_cpu(live, micro_batch=4)
+        assert re.search("Leave micro_batch out, or freeze the BatchNorm.*per_micro_batch.*exact", first.warnings)
+        assert error(first.gradient, plain_gradient(live)) > 1e-2
+        assert_is_exact(on_cpu(live, micro_batch=None), live)
+        assert_is_exact(on_cpu(frozen, micro_batch=4), frozen)
+        assert on_cpu(live, micro_batch=4, batchnorm="per_micro_batch").said == ""
+        assert "Leave micro_batch out" in on_cpu(live, micro_batch=4, batchnorm="exact").refusal
+        assert_is_exact(on_cpu(live, batchnorm="exact"), live)
+
+    def test_a_limit_that_is_too_low_for_exact_statistics(self):
+        first = on_cpu(live_batchnorm, memory_limit="16MiB", recompute=False)
+        assert "not the whole batch's" in first.warnings
+        followed = on_cpu(live_batchnorm, memory_limit=offered_limit(first.warnings), recompute=False)
+        assert_works(followed, offered_limit(first.warnings))
+        assert_is_exact(followed, live_batchnorm)
+
+    @pytest.mark.parametrize("options", [{"batchnorm": "exact", "recompute": False}, {}], ids=["refused", "slow"])
+    def test_the_way_out_of_exact_statistics(self, options):
+        assert 'batchnorm="per_micro_batch"' in on_cpu(live_batchnorm, memory_limit="16MiB", **options).said
+        options = {**options, "batchnorm": "per_micro_batch"}
+        assert_works(on_cpu(live_batchnorm, memory_limit="16MiB", **options), 16 * MIB)
+
+
+def fitted_by(way):
+    net, x, y = ready(conv, "hybrid"), numbers(32, 3, 48, 48), labels(10, 32)
+    kept = autofit.recompute(net, "16MiB") if way == "recompute" else autofit.Trainer(net, "sgd", memory_limit="16MiB")
+    backward(net, x, y)
+    return kept and net
+
+
+def test_recomputation_that_is_not_enough_points_to_the_trainer():
+    assert "use autofit.Trainer" in on_cpu(functools.partial(fitted_by, "recompute")).refusal
+    assert_works(on_cpu(functools.partial(fitted_by, "trainer")), 16 * MIB)
