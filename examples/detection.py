@@ -18,7 +18,7 @@ def parse(argv):
     parser = running.options(
         __doc__,
         data="a folder with JPEGImages/ and Annotations/, as Pascal VOC has",
-        memory_limit="96MiB",
+        memory_limit="80MiB",
         batch_size=32,
         steps=300,
         lr=0.01,

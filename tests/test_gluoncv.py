@@ -406,5 +406,5 @@ class TestFasterRCNN:
         assert_close(got, isolated(train_faster_rcnn, mode)[0])
 
     def test_a_refusal_in_the_worker_does_not_leave_the_script_hanging(self):
-        (death,) = isolated(stranded_by_its_worker, size=256, memory_limit="7MiB", recompute=False, seconds=60)
+        (death,) = isolated(stranded_by_its_worker, size=256, memory_limit="2MiB", recompute=False, seconds=60)
         assert "memory_limit" in death

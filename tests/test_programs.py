@@ -16,7 +16,6 @@ from tests.support.nets import error, labels, ready, stack
 
 STEPS, TOLERANCE = 2, 1e-3
 CASES = [(name, divisor) for name in PROGRAMS for divisor in (2, 4)]
-CASES.remove(("gan", 2))  # crashes: BatchNorms of one width share their scratch statistics across stages
 
 
 @functools.lru_cache(maxsize=1)

@@ -54,7 +54,8 @@ class Statistics:
         if (spec := spec_of(gamma)) not in self._unread:
             with mx.autograd.pause():
                 self._unread[spec] = [zeros(spec), zeros(spec)]
-        outputs = invoke(op.with_attrs(output_mean_var=True), [x, gamma, beta, *self._unread[spec]])
+        unread = [each.detach() for each in self._unread[spec]]  # a backward pass clears the nodes that it has read
+        outputs = invoke(op.with_attrs(output_mean_var=True), [x, gamma, beta, *unread])
         seen = _Seen(math.prod(node.inputs[0].shape) // math.prod(spec.shape), outputs[1].detach(), outputs[2].detach())
         self._seen.setdefault(node.origin, {})[start] = seen
         return outputs

@@ -106,9 +106,10 @@ class _Search:
         best: tuple[Splits, set[Node], int] | None = None
         for rows in self._readings(entry):
             found, blocked = self.follow(entry, rows)
-            if best is None or (
-                2 * _bytes(blocked - best[1]) < _bytes(best[1] - blocked) and first_layers.isdisjoint(blocked - best[1])
-            ):
+            # Past a node that runs whole, an axis may have the rows' length by chance.
+            freed = (best[1] - blocked).intersection(self.flood(entry, rows, self.splits)) if best else ()
+            lost = blocked - best[1] if best else set()
+            if best is None or (2 * _bytes(lost) < _bytes(freed) and first_layers.isdisjoint(lost)):
                 best = found, blocked, rows.count
             if not any(value.nbytes > value.spec.dtype.itemsize for node in best[1] for value in node.inputs):
                 break

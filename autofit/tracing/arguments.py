@@ -72,24 +72,26 @@ def rows_of(shapes: Sequence[Shape], axes: Sequence[int | None]) -> int:
 def standing_in(args: tuple[Any, ...], stand_ins: Mapping[int, NDArray]) -> Iterator[tuple[Any, ...]]:
     """The arguments with other arrays, by id. Lists and dictionaries stay the script's own, which a net may fill."""
     undoing: list[tuple[Any, dict[int, Any]]] = []
-
-    def replace(tree: Any) -> Any:
-        if isinstance(tree, tuple):
-            return type(tree)(*map(replace, tree)) if hasattr(tree, "_fields") else tuple(map(replace, tree))
-        if isinstance(tree, (list, dict)):
-            changed = {key: new for key, old in _items(tree) if (new := replace(old)) is not old}
-            undoing.append((tree, {id(new): (new, tree[key]) for key, new in changed.items()}))
-            for key, new in changed.items():
-                tree[key] = new
-        return stand_ins.get(id(tree), tree)
-
     try:
-        yield replace(args)
+        yield _replaced(args, stand_ins, undoing)
     finally:
         for tree, originals in reversed(undoing):
             for key, each in _items(tree):
                 if id(each) in originals:
                     tree[key] = originals[id(each)][1]
+
+
+def _replaced(tree: Any, stand_ins: Mapping[int, NDArray], undoing: list[tuple[Any, dict[int, Any]]]) -> Any:
+    """Not a closure: one that calls itself would hold the batch until the next garbage collection."""
+    if isinstance(tree, tuple):
+        items = [_replaced(item, stand_ins, undoing) for item in tree]
+        return type(tree)(*items) if hasattr(tree, "_fields") else tuple(items)
+    if isinstance(tree, (list, dict)):
+        changed = {key: new for key, old in _items(tree) if (new := _replaced(old, stand_ins, undoing)) is not old}
+        undoing.append((tree, {id(new): (new, tree[key]) for key, new in changed.items()}))
+        for key, new in changed.items():
+            tree[key] = new
+    return stand_ins.get(id(tree), tree)
 
 
 def _items(tree: list[Any] | dict[Any, Any]) -> list[tuple[Any, Any]]:

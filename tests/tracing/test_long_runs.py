@@ -1,5 +1,6 @@
 """Steady steps decide nothing anew, and leave nothing behind."""
 
+import contextlib
 import gc
 import weakref
 
@@ -29,6 +30,15 @@ def test_a_number_on_a_schedule_causes_no_new_search_or_check(strategy):
     counts = differential.fitted(step, "hybrid", STRATEGIES[strategy], steps=7).seen
     assert len(set(counts[1:])) == 1, counts
     assert (counts[0][0] > 0) == (strategy != "fits")
+
+
+def test_a_batch_is_freed_without_the_garbage_collector():
+    net = ready(deep_mlp, "hybrid")
+    with autofit.Trainer(net, "sgd"), contextlib.ExitStack() as stack:
+        gc.disable(), stack.callback(gc.enable)
+        for _ in range(4):
+            net(nd.ones((20_000, FEATURES))).asnumpy()
+        assert session.running().context.books.budget("cpu(0)").held < 2 * 4 * 20_000 * FEATURES
 
 
 def living():
