@@ -52,7 +52,7 @@ def add_parser(subparsers: Any) -> None:
     add("--dtype", action="append", help="once for all inputs, or once for each (default: float32)")
     add("--nonzeros", type=int, action="append", help="the most non-zeros in a sparse input of that shape; 0 if dense")
     add("--batch-size", type=_counts, help="the sizes to report (default: 1,8,32,128)")
-    add("--memory-limit", help="also report the largest batch within this, such as 8GiB")
+    add("--memory-limit", help="also report the largest batch within this, such as 8GiB, and each size's plan")
     add("--method", choices=("measured", "shapes"), help="default: measured, unless its trials would not fit")
     add("--optimizer", default="sgd", help="as gluon.Trainer names it (default: sgd)")
     add("--optimizer-param", action="append", default=[], metavar="NAME=VALUE", help="such as momentum=0.9")

@@ -10,10 +10,11 @@ from typing import Any, Callable, Mapping, Sequence
 
 from tabulate import tabulate
 
-from ..errors import UsageError
+from ..errors import DoesNotFitError, UsageError
 from ..internals.native import GENERATOR_BYTES
 from ..sizes import MIB, format_size, parse_size
 from .inputs import MOST_ELEMENTS, Inputs, check_elements, is_count
+from .planning import PlanWithCost, plan_within
 from .simulation import Simulation, layer_name
 from .step import Loop
 from .usage import Predict
@@ -63,6 +64,22 @@ def _largest(holds: Callable[[int], bool], most: int) -> int:
         middle = (low + high) // 2
         low, high = (middle, high) if holds(middle) else (low, middle)
     return low
+
+
+def _plans_table(batches: Sequence[Mapping[str, Any]], limit: int) -> str:
+    headers = ["batch size", "plan", "micro-batch", "exact", "peak", "expected time", "moved a step", "offloaded"]
+    rows, refusals = [], []
+    for batch in batches:
+        plan, size = batch["plan"], f"{batch['batch_size']:,}"
+        if plan["strategy"] is None:
+            rows.append([size, "none", *[""] * (len(headers) - 2)])
+            refusals.append(plan["reason"])
+            continue
+        peak, moved, offloaded = (format_size(plan[f"{key}_bytes"]) for key in ("peak", "moved", "offloaded"))
+        how = [plan["strategy"], f"{plan['micro_batch']:,}", "yes" if plan["is_exact"] else "no"]
+        rows.append([size, *how, peak, f"{plan['slowdown']:.1f} x plain", moved, offloaded])
+    table = tabulate(rows, headers, colalign=["right", "left", *["right"] * (len(headers) - 2)], disable_numparse=True)
+    return "\n".join([f"With autofit.Trainer within {format_size(limit)}", table, *refusals[:1]])
 
 
 class Estimate:
@@ -126,6 +143,33 @@ class Estimate:
 
         return _largest(fits, self.batch_ceiling)
 
+    def plan(self, batch_size: int, memory_limit: int | str) -> PlanWithCost:
+        """How `autofit.Trainer` would run such a batch within the limit, and what that would cost. Nothing runs."""
+        self._parts(batch_size)  # refuses what is no batch size
+        rows, simulation = int(batch_size), self._model.simulation
+        if simulation is None:
+            raise UsageError(
+                "Shapes alone do not tell what this net does, so its plan is only known once it runs: take one step "
+                "with autofit.Trainer, and print its plan."
+            )
+        return plan_within(parse_size(memory_limit), rows, simulation, self._inputs, self._held(rows))
+
+    def _plan_report(self, batch_size: int, memory_limit: int | str) -> dict[str, Any]:
+        try:
+            plan = self.plan(batch_size, memory_limit)
+        except (DoesNotFitError, UsageError) as error:
+            return {"strategy": None, "reason": str(error)}
+        return {
+            "strategy": plan.strategy,
+            "reason": plan.reason,
+            "micro_batch": plan.micro_batch,
+            "is_exact": plan.is_exact,
+            "peak_bytes": plan.peak,
+            "slowdown": round(plan.slowdown, 2),
+            "moved_bytes": plan.moved,
+            "offloaded_bytes": plan.offloaded,
+        }
+
     def to_dict(self, batch_sizes: Sequence[int] = (), memory_limit: int | str | None = None) -> dict[str, Any]:
         report: dict[str, Any] = {"method": self.method, "training": self.training, "recompute": self.recompute}
         report.update(batch_axes=self.batch_axes, tried=self.tried)
@@ -136,6 +180,8 @@ class Estimate:
             parts = self.breakdown(size)
             check_elements(self._largest_array(int(size)), f"At batch size {size:,} the largest array")
             row = {"batch_size": int(size), "peak_bytes": parts.total, **asdict(parts), "layers": dict(parts.layers)}
+            if memory_limit is not None:
+                row["plan"] = self._plan_report(size, memory_limit)
             report["batches"].append(row)
         return report
 
@@ -159,6 +205,7 @@ class Estimate:
         if memory_limit is not None:
             largest = f"{report['max_batch']:,}" if report["max_batch"] else "none, not even one sample"
             sections.append(f"Largest batch within {format_size(report['memory_limit'])}: {largest}")
+            sections.append(_plans_table(batches, report["memory_limit"]))
         return "\n\n".join(sections)
 
     def plot(self, path: Any = None, batch_sizes: Sequence[int] = (), memory_limit: int | str | None = None) -> Any:

@@ -47,9 +47,12 @@ def _peak_with_checkpoints(nodes: Sequence[Node], heads: list[Value], kept: list
 
 class Simulation:
     def __init__(self, graph: SizedGraph, backend: Backend, loop: Loop) -> None:
-        self._graph, self._backend, self.loop = graph, backend, loop
+        self._graph, self.backend, self.loop = graph, backend, loop
         self.copies = 1 if loop.recompute else backend.workspace_copies  # autofit shares one workspace
         self.usage = functools.lru_cache(maxsize=256)(lambda rows: self._usage(graph.at(rows), loop))
+
+    def step(self, rows: int) -> StepGraph:
+        return self._graph.at(rows)
 
     def as_tried(self, rows: int) -> Usage:
         """A trial runs plain Gluon, and drops the outputs."""
@@ -60,7 +63,7 @@ class Simulation:
         nodes = self._graph.at(rows).nodes
         made = (sum(value.nbytes for value in node.outputs) for node in nodes)
         layers: collections.Counter[str] = collections.Counter()
-        for node, nbytes in zip(nodes, saved_bytes(nodes, self._backend) if self.loop.training else made):
+        for node, nbytes in zip(nodes, saved_bytes(nodes, self.backend) if self.loop.training else made):
             layers[layer_name(node.block)] += nbytes
         return layers
 
@@ -68,7 +71,7 @@ class Simulation:
         return self._graph.largest_array(rows)
 
     def _usage(self, step: StepGraph, loop: Loop) -> Usage:
-        backend, heads = self._backend, step.losses if loop.training else []
+        backend, heads = self.backend, step.losses if loop.training else []
         kept = step.losses + (step.outputs if loop.keep_outputs or not loop.training else [])
         found = footprint(
             step.nodes, backend, outputs=kept, heads=heads, record=loop.training, as_written=not loop.recompute

@@ -1,0 +1,122 @@
+"""The plan that `autofit.Trainer` would choose within a limit, from the same planner and the graph of an estimate.
+
+Limits: the device is taken to grant the whole limit, and the host or the disk whatever is offloaded.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Mapping
+
+from ..graph.graph import Entry, Graph
+from ..graph.memory import Backend
+from ..graph.nodes import inputs_of
+from ..internals.native import GENERATOR_BYTES
+from ..planning import costs
+from ..planning.plan import Plan
+from ..planning.planner import Planner, Request
+from ..planning.program import Program, Setting
+from ..planning.scheduling import schedule
+from ..planning.strategies import Whole
+from ..sizes import format_size
+from ..splitting.assignment import assign_rows
+from ..splitting.rewrites import simplified
+from ..stepping import explanations
+from ..stepping.budget import MARGIN_SHARE, Budget, Standing
+from ..stepping.choosing import with_confined_workspace
+from .inputs import Inputs
+from .simulation import Simulation
+from .weights import Held
+
+_BOUNDLESS = 1 << 62
+
+
+@dataclass(frozen=True)
+class PlanWithCost(Plan):
+    strategy: str = "whole"
+    slowdown: float = 1.0  # a step's time over plain Gluon's with enough memory, by the planner's model
+    moved: int = 0  # to and from the host or the disk, in each step
+    offloaded: int = 0  # the most that lies there at one time
+
+    def __str__(self) -> str:
+        lines = {
+            "expected time": f"{self.slowdown:.1f} times plain Gluon's",
+            "moved a step": format_size(self.moved),
+            "offloaded": format_size(self.offloaded),
+        }
+        return "\n".join([super().__str__(), *(f"{label + ':':16}{text}" for label, text in lines.items())])
+
+
+def _budget(limit: int, held: Mapping[str, Held], inputs: int, backend: Backend) -> Budget:
+    parameters, gradients, state = (sum(map(backend.allocated, each)) for each in zip(Held(0, 0, 0), *held.values()))
+    update = max((each.optimizer_state for each in held.values()), default=0)
+    standing = Standing(parameters, gradients, state, 0, update, 0)
+    return Budget(limit, limit, _BOUNDLESS, 0, standing, inputs, 0, GENERATOR_BYTES, MARGIN_SHARE[backend.gpu])
+
+
+def _graph(simulation: Simulation, inputs: Inputs, rows: int) -> Graph:
+    step, loop = simulation.step(rows), simulation.loop
+    for origin, node in enumerate(step.nodes):
+        node.origin, node.compiled = origin, node.compiled and node.compiled._replace(is_static=False)
+    kept = step.losses + (step.outputs if loop.keep_outputs or not loop.training else [])
+    entries = {value: Entry((0,), axis) for value, axis in zip(step.inputs, inputs.axes)}
+    # Half precision is summed in float32 first.
+    direct = {value for value in inputs_of(step.nodes) if value.requires_grad and value.spec.dtype.itemsize > 2}
+    heads = step.losses if loop.training else []
+    return simplified(Graph(step.nodes, list(dict.fromkeys(kept)), heads, (), entries, direct))
+
+
+def _strategy(program: Program) -> str:
+    is_parted = any(stage.sizes for stage in program.stages)
+    if program.is_layer_by_layer:
+        return "layer by layer"
+    if program.splits_batchnorm:
+        return "BatchNorm split"
+    return " and ".join(["micro-batches"] * is_parted + ["checkpoints"] * program.recomputes) or "whole"
+
+
+def plan_within(
+    limit: int, rows: int, simulation: Simulation, inputs: Inputs, held: Mapping[str, Held]
+) -> PlanWithCost:
+    backend, is_asked = simulation.backend, simulation.loop.recompute
+    budget = _budget(limit, held, backend.allocated(inputs.nbytes(rows)), backend)
+    usage = simulation.usage(rows)
+    sharing_a_workspace = usage.peak - usage.workspace + usage.workspace // simulation.copies
+    for need in () if is_asked else (usage.peak, sharing_a_workspace):
+        if need <= budget.room:
+            return PlanWithCost((rows,), False, budget.taken + need, limit, "the whole batch fits")
+
+    graph = _graph(simulation, inputs, rows)
+    assignment = assign_rows(graph)
+
+    def leanest_or_best(budget: Budget) -> tuple[Program, int]:
+        """With the bytes that it lacks."""
+        request = Request(
+            Setting(with_confined_workspace(backend, budget.room)), budget.room, recompute=is_asked or "auto"
+        )
+        program = Planner(graph, assignment, request).choose()
+        return program, program.need - (limit - budget.taken - budget.fixed_margin)
+
+    (program, excess), state = leanest_or_best(budget), 0
+    if excess > 0 and max(excess, budget.standing.update - budget.room) < budget.standing.optimizer:
+        state, budget = budget.standing.optimizer, budget._replace(standing=budget.standing._replace(optimizer=0))
+        program, excess = leanest_or_best(budget)
+    if excess > 0:
+        raise explanations.nothing_fits(program, budget, rows, "")
+
+    whole = schedule(graph, [Whole(graph.nodes)], replace(program.setting, offloaded=frozenset())).need
+    reason = explanations.reason(program, whole, budget, False, is_asked, False, False)
+    return PlanWithCost(
+        explanations.sizes_of(program, rows, [rows]),
+        program.recomputes,
+        budget.taken + program.need,
+        limit,
+        reason + "; the optimizer's state is offloaded" * bool(state),
+        stages=tuple(explanations.stages_of(program)),
+        largest_whole=explanations.largest_whole(program),
+        is_exact=not program.splits_batchnorm,
+        strategy=_strategy(program),
+        slowdown=(program.demand.cost + costs.of_moving(2 * state, backend)) / costs.of_plain_gluon(graph, backend),
+        moved=program.demand.moved + 2 * state,
+        offloaded=program.spilled + state,
+    )
