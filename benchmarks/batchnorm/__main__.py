@@ -1,0 +1,9 @@
+"""usage: python -m benchmarks.batchnorm cards [SHARE...] | zoo [cpu|card] [NET...] | digits [cpu|card] | plot [FILE]"""
+
+import importlib
+import sys
+
+if __name__ == "__main__":
+    if sys.argv[1:2] not in (["cards"], ["zoo"], ["digits"], ["plot"]):
+        sys.exit(__doc__)
+    sys.exit(importlib.import_module(f"{__package__}.{sys.argv[1]}").main(*sys.argv[2:]))
