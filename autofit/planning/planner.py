@@ -227,7 +227,7 @@ class Planner:
             return self._program(graph, {}, whole=whole, offloaded=float(offloaded))
 
         best, low, high = attempt(cuts.least), float(cuts.least), float(min(cuts.total, request.room))
-        # A card's pool reuses a block only for its own size. Without slack it is emptied and refilled in each step.
+        # A card's pool reuses a block only for its own size. The less slack, the oftener it is emptied and refilled.
         has_slack = request.setting.backend.gpu and best.need <= request.room * _LEAVING_SLACK
         room = request.room * (_LEAVING_SLACK if has_slack else 1)
         if self._must_recompute:
