@@ -1,3 +1,4 @@
+import signal
 import sys
 
 import hypothesis
@@ -5,6 +6,7 @@ import pytest
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and so do its children
 
 
 @pytest.fixture(autouse=True)

@@ -166,6 +166,7 @@ def test_the_net_the_loss_and_the_random_streams_stay_as_they_were(mode):
         head, x, y = ready(lambda: nn.Dense(3, in_units=10)), numbers(4, 3, 8, 8), labels(10, 4)
         np.random.seed(1), random.seed(1), x.attach_grad()
         backward(net, x, y)
+        mx.nd.waitall()  # a static graph does not tell the engine that backward writes the statistics
         if verifies:
             autofit.verify(net, x, loss=lambda out: head(out) * np.random.rand() * random.random())
         draws = [mx.nd.random.normal(shape=3).asnumpy(), np.random.rand(3), [random.random()]]

@@ -31,7 +31,8 @@ def _interrupt_if_stranded(worker: str) -> None:
         stranded = stranded + 1 if _waits_on_a_queue(main) else 0
         if stranded == _GLANCES_IN_A_ROW:
             print(f"autofit: {worker} died of the error above, so the wait for it is interrupted.", file=sys.stderr)
-            signal.pthread_kill(main.ident or 0, signal.SIGINT)
+            is_deaf = signal.getsignal(signal.SIGINT) is signal.SIG_IGN  # as a shell's background job is
+            signal.pthread_kill(main.ident or 0, signal.SIGTERM if is_deaf else signal.SIGINT)
             return
 
 

@@ -7,7 +7,7 @@ from typing import Sequence
 from ..graph.graph import Graph
 from ..graph.memory import Backend, work
 from ..graph.nodes import Node
-from .program import Action, Step
+from .program import Action, Program, Step
 
 _BACKWARD = 2  # times forward
 _PASSES = {Action.FORWARD: (1, 0), Action.RECORD: (1, 0), Action.BACKWARD: (0, 1), Action.REPLAY: (1, 1)}
@@ -16,6 +16,7 @@ _PASSES = {Action.FORWARD: (1, 0), Action.RECORD: (1, 0), Action.BACKWARD: (0, 1
 _FOR_EACH_OPERATOR = {False: 1.2e6, True: 1.2e8}
 _FOR_EACH_BYTE_MOVED = {False: 30, True: 300}
 _FOR_EACH_BYTE_OF_WEIGHTS = 5
+_FOR_EACH_BLOCK_REFILLED = 1.5e9  # cudaFree and cudaMalloc, half a millisecond
 
 
 def _forward(nodes: Sequence[Node], backend: Backend) -> float:
@@ -30,6 +31,11 @@ def of_step(step: Step, backend: Backend) -> float:
 
 def of_moving(nbytes: int, backend: Backend) -> float:
     return nbytes * _FOR_EACH_BYTE_MOVED[backend.gpu]
+
+
+def of_refilling(program: Program, blocks: int) -> float:
+    """Of a pool that is too small, and is emptied about twice for each part."""
+    return 2 * max(len(stage.sizes or "1") for stage in program.stages) * blocks * _FOR_EACH_BLOCK_REFILLED
 
 
 def of_plain_gluon(graph: Graph, backend: Backend) -> float:

@@ -17,6 +17,7 @@ from ..graph.nodes import Node, Value, ancestors
 from ..splitting.assignment import Assignment, Splits, assign_rows
 from ..splitting.rewrites import layer_by_layer
 from ..splitting.stretches import stretches_of
+from . import costs, pooling
 from .checkpoints import Checkpoints
 from .plan import equal_sizes, fixed_sizes
 from .program import Program, Setting, Stage
@@ -27,7 +28,8 @@ _WORTH_OFFLOADING = 256 << 10  # bytes
 _OFFLOADED_SHARES = (1.0, 0.75, 0.5, 0.25)
 _CUT_TRIES = 6
 _LINEAR_GUESSES = 3
-_LEAVING_SLACK = 0.8  # of the room
+_QUIETER_TRIES = 3
+_WITH_ROOM_TO_SPARE = 0.8  # such a plan should not stall the card with cudaFree, whatever that is estimated to cost
 _ALWAYS_RECOMPUTED = 0.75  # the most of the activations that is kept when recomputation is asked for
 _NEARLY = 0.75  # of the best size, for one that divides the batch
 
@@ -43,6 +45,7 @@ class Request:
     micro_batches: Mapping[int, int] = field(default_factory=dict)  # fixed sizes, by the rows of their batch
     may_lower: bool = False  # a fixed size that does not fit
     may_offload: bool = True
+    pool_room: int | None = None  # what a card's pool may hold without being emptied
 
 
 Way = Callable[[], Optional[Program]]
@@ -60,7 +63,31 @@ class Planner:
         self._has_batchnorm = any(map(is_live, rows.splits))
 
     def choose(self) -> Program:
-        """If nothing fits, the leanest."""
+        """If nothing fits, the leanest. On a card, a leaner one than need be where that spares the pool."""
+        request, program = self._request, self._cheapest()
+        if request.pool_room is None or request.micro_batches or not self._fits(program):
+            return program
+        leaner, blocks = program, pooling.blocks_of(program)
+        most_cost = program.demand.cost + costs.of_refilling(program, sum(blocks.values()))
+        if program.need <= _WITH_ROOM_TO_SPARE * request.room:
+            most_cost = max(most_cost, 2 * program.demand.cost)
+        for tries_left in range(_QUIETER_TRIES, -1, -1):
+            if (pooled := pooling.pooled_need(leaner, blocks)) <= request.pool_room:
+                return leaner
+            if not tries_left:
+                break
+            room = leaner.need * request.pool_room // pooled
+            leaner = Planner(self._graph, self._rows, replace(request, room=room))._cheapest()
+            if (
+                leaner.need > room
+                or leaner.demand.cost > most_cost
+                or leaner.splits_batchnorm > program.splits_batchnorm
+            ):
+                break
+            blocks = pooling.blocks_of(leaner)
+        return program
+
+    def _cheapest(self) -> Program:
         tried: list[Program] = []
         for tier in self._tiers():
             found = list(filter(None, (way() for way in tier)))
@@ -227,14 +254,11 @@ class Planner:
             return self._program(graph, {}, whole=whole, offloaded=float(offloaded))
 
         best, low, high = attempt(cuts.least), float(cuts.least), float(min(cuts.total, request.room))
-        # A card's pool reuses a block only for its own size. The less slack, the oftener it is emptied and refilled.
-        has_slack = request.setting.backend.gpu and best.need <= request.room * _LEAVING_SLACK
-        room = request.room * (_LEAVING_SLACK if has_slack else 1)
         if self._must_recompute:
             high = min(high, cuts.total * _ALWAYS_RECOMPUTED)
         for _ in range(_CUT_TRIES if request.spares_time and not splits and low < high else 0):
             middle = (low + high) / 2
-            if (program := attempt(middle)).need <= room:
+            if self._fits(program := attempt(middle)):
                 low, best = middle, program
             else:
                 high = middle

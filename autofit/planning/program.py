@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import enum
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -128,6 +129,10 @@ class Stage(ABC):
 
     @abstractmethod
     def demand(self, step: Step, graph: Graph, setting: Setting) -> Demand: ...
+
+    @abstractmethod
+    def blocks(self, step: Step, graph: Graph, setting: Setting) -> collections.Counter[int]:
+        """The most arrays of each size that the step has at one time, beside those that are stored whole."""
 
     @abstractmethod
     def run(self, step: Step, machine: Machine) -> Iterator[None]:

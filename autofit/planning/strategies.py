@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from dataclasses import dataclass, replace
 from typing import Callable, Iterator, Mapping, Sequence
 
 from ..graph import traits
 from ..graph.graph import Graph
-from ..graph.memory import footprint
+from ..graph.memory import Footprint, footprint
 from ..graph.nodes import Node, Value
 from ..splitting.rows import Rows, Split
-from . import costs
+from . import costs, pooling
 from .program import MOST_ELEMENTS, Action, Demand, Machine, Program, Setting, Stage, Step
 from .scheduling import gradient_bytes, schedule
 
@@ -23,16 +24,28 @@ class Whole(Stage):
 
     holds = True
 
+    def _footprint(self, step: Step, setting: Setting) -> Footprint:
+        adding = {each for each in step.variables if each in setting.adding and each.origin not in setting.by_hand}
+        return footprint(
+            self.nodes,
+            setting.backend,
+            # A stage that is held keeps its heads, since it cannot know yet when their gradients come.
+            outputs=[*step.makes, *(step.heads if step.action is Action.RECORD else ())],
+            heads=step.heads if step.differentiates else (),
+            record=step.action is not Action.FORWARD,
+            adding=frozenset(adding),
+        )
+
+    def blocks(self, step: Step, graph: Graph, setting: Setting) -> collections.Counter[int]:
+        fetched = [each for each in (*step.reads, *step.heads) if each in setting.offloaded]
+        return self._footprint(step, setting).blocks + pooling.sizes_of([*fetched, *step.zeros], setting)
+
     def demand(self, step: Step, graph: Graph, setting: Setting) -> Demand:
         if any(math.prod(value.shape) > MOST_ELEMENTS for node in self.nodes for value in node.outputs):
             return Demand(IMPOSSIBLE)
         backend, action = setting.backend, step.action
-        records = action is not Action.FORWARD
-        adding = {each for each in step.variables if each in setting.adding and each.origin not in setting.by_hand}
-        # A stage that is held keeps its heads, since it cannot know yet when their gradients come.
-        outputs = [*step.makes, *(step.heads if action is Action.RECORD else ())]
         heads = step.heads if step.differentiates else ()
-        found = footprint(self.nodes, backend, outputs=outputs, heads=heads, record=records, adding=frozenset(adding))
+        found = self._footprint(step, setting)
         fetched = [each for each in (*step.reads, *heads) if each in setting.offloaded]
         extra = sum(backend.allocated(each.nbytes) for each in (*fetched, *step.zeros))
         if not step.is_last or action is Action.REPLAY or graph.lasting:  # a kept mask is unpacked beside its input
@@ -118,6 +131,16 @@ def in_one_piece(graph: Graph) -> list[Stage]:
     return [Whole(graph.nodes)]
 
 
+def _copied(part: Part, setting: Setting) -> Iterator[Value]:
+    """The inputs and heads whose rows cannot be a view of the whole."""
+    edges = [(own, *part.inputs[own]) for own in part.inputs]
+    edges += [(own, *part.outputs[own][:2]) for own in part.program.graph.heads]
+    for own, value, rows in edges:
+        is_view = rows is None or (math.prod(value.shape[: rows.axis]) * rows.outer == 1)
+        fetched = (value in setting.offloaded) * (2 if setting.backend.gpu and rows else 1)  # the next part's too
+        yield from [own] * (fetched or not is_view)
+
+
 class MicroBatches(Stage):
     """A few rows at a time. Each part goes forward and backward before the next begins."""
 
@@ -173,13 +196,7 @@ class MicroBatches(Stage):
         for size in set(self._sizes):
             self.parts[step, size] = self._part(step, size, graph, setting)
         part, parts = self.parts[step, max(self._sizes)], [self.parts[step, size] for size in set(self._sizes)]
-        found, copies = part.program.demand, 0
-        edges = [(own, *part.inputs[own]) for own in part.inputs]
-        edges += [(own, *part.outputs[own][:2]) for own in part.program.graph.heads]
-        for own, value, rows in edges:
-            is_view = rows is None or (math.prod(value.shape[: rows.axis]) * rows.outer == 1)
-            fetched = (value in setting.offloaded) * (2 if backend.gpu and rows else 1)  # the next part's too
-            copies += backend.allocated(own.nbytes) * (fetched or not is_view)
+        found, copies = part.program.demand, sum(backend.allocated(own.nbytes) for own in _copied(part, setting))
         # Joining a part converts it from MKLDNN's layout, and adding to a strided cut copies that.
         joined = [own for own, (_, rows) in part.inputs.items() if rows and own.requires_grad and step.heads]
         joining = max((backend.allocated(own.nbytes) for own in (*joined, *part.program.graph.targets)), default=0)
@@ -193,6 +210,12 @@ class MicroBatches(Stage):
             sum(self.parts[step, size].program.demand.cost for size in self._sizes),
             sum(each.nbytes for each in moved if each in setting.offloaded),
         )
+
+    def blocks(self, step: Step, graph: Graph, setting: Setting) -> collections.Counter[int]:
+        found: collections.Counter[int] = collections.Counter()
+        for part in (self.parts[step, size] for size in set(self._sizes)):
+            found |= pooling.blocks_of(part.program) + pooling.sizes_of(_copied(part, setting), setting)
+        return found + pooling.sizes_of(set(step.makes) - setting.offloaded, setting)
 
     def run(self, step: Step, machine: Machine) -> Iterator[None]:
         start = 0

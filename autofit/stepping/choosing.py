@@ -183,6 +183,11 @@ class _Search:
     def _has_batchnorm(self) -> bool:
         return any(map(is_live, self._rows.splits))
 
+    def _pool_room(self, backend: Backend) -> int | None:
+        """The whole card's, since a limit counts only live arrays. The next batch comes before the last goes."""
+        budget, is_pooled = self._budget, backend.gpu and backend.pool != "Unpooled"
+        return budget.room + budget.capacity - budget.total - budget.inputs if is_pooled and self._is_training else None
+
     def _checked_program(self, account: Account) -> Program:
         graph, options, context = self._graph, self._options, self._context
         direct = {value: self._snapshot.tensor_of(value) for value in graph.direct if value in graph.differentiated}
@@ -197,6 +202,7 @@ class _Search:
             micro_batches=self.fixed,
             may_lower=self._has_failed,
             may_offload=options.splits,
+            pool_room=self._pool_room(account.backend),
         )
         is_leanest = False
         while True:

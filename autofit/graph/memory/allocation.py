@@ -8,6 +8,7 @@ dead one of about its size.
 from __future__ import annotations
 
 import bisect
+import collections
 import itertools
 from dataclasses import dataclass, field
 from typing import Callable, NamedTuple, Sequence
@@ -55,6 +56,18 @@ class _Buffer:
 class Timeline(NamedTuple):
     peaks: list[int]  # during each phase
     static: int
+    lives: Sequence[tuple[int, int, int]]  # each array's size, the step that makes it and the first without it
+
+
+def most_at_once(lives: Sequence[tuple[int, int, int]]) -> collections.Counter[int]:
+    """Of the arrays of each size."""
+    events = [event for size, first, end in lives for event in ((first, 1, size), (end, -1, size))]
+    alive: collections.Counter[int] = collections.Counter()
+    most = alive.copy()
+    for _, change, size in sorted(events):
+        alive[size] += change
+        most[size] = max(most[size], alive[size])
+    return most
 
 
 def _plan(phase: Phase, start: int, last_read: dict[Tensor, int]) -> list[_Buffer]:
@@ -130,12 +143,10 @@ def timeline(phases: Sequence[Phase], allocated: Callable[[int], int], overlap: 
             static += sum(allocated(buffer.nbytes) for buffer in buffers)
         else:
             lives += [(buffer.nbytes, buffer.first, buffer.last) for buffer in buffers]
-    for nbytes, first, last in lives:
-        nbytes = allocated(nbytes)
+    lives = [(allocated(nbytes), first, freed_after[last] + 1 + overlap) for nbytes, first, last in lives]
+    lives += [(allocated(step.temporary), now, now + 1) for now, step in enumerate(steps) if step.temporary]
+    for nbytes, first, end in lives:
         change[first] += nbytes
-        change[freed_after[last] + 1 + overlap] -= nbytes
-    during = [
-        static + alive + (step.temporary and allocated(step.temporary))
-        for alive, step in zip(itertools.accumulate(change), steps)
-    ]
-    return Timeline([max(during[start:stop], default=0) for start, stop in zip(starts, starts[1:])], static)
+        change[end] -= nbytes
+    during = [static + alive for alive in itertools.accumulate(change[: len(steps)])]
+    return Timeline([max(during[start:stop], default=0) for start, stop in zip(starts, starts[1:])], static, lives)

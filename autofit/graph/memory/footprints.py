@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 from typing import AbstractSet, Hashable, Iterable, Mapping, NamedTuple, Sequence
 
 from ...sizes import MIB
 from .. import traits
 from ..nodes import Node, Value
-from .allocation import Phase, Tensor, in_order_of_readiness, timeline
+from .allocation import Phase, Tensor, Timeline, in_order_of_readiness, most_at_once, timeline
 from .backend import SLAB, Backend
 from .backward import BackwardPass
 from .forward import ForwardPass, Program
@@ -25,6 +26,15 @@ class Footprint(NamedTuple):
     static: int  # the part of those three that static_alloc keeps for good
     workspace: int  # one copy of MXNet's temporary space
     caches: Mapping[Hashable, int]  # what MKLDNN and cuDNN keep for each distinct shape, whichever pass has met it
+    timelines: Sequence[Timeline] = ()  # one for each order in which the engine may run it
+
+    @property
+    def blocks(self) -> collections.Counter[int]:
+        """How many arrays of each size exist at one time, at most."""
+        found: collections.Counter[int] = collections.Counter()
+        for each in self.timelines:
+            found |= most_at_once(each.lives)
+        return found
 
     @property
     def cached(self) -> int:
@@ -38,11 +48,11 @@ def _fixed(nodes: Sequence[Node], backend: Backend) -> int:
     return SLAB + _DROPOUT_STATES * any(traits.is_random(node.op, node.training) for node in nodes)
 
 
-def _peak_when_ahead(phases: Sequence[Phase], backend: Backend) -> int:
+def _when_ahead(phases: Sequence[Phase], backend: Backend) -> Timeline:
     """Python may push all steps before the engine has run the first. Then part of backward may even precede forward."""
     steps = in_order_of_readiness([step for phase in phases if phase.is_work for step in phase.steps])
     # A GPU has two worker threads.
-    return timeline([Phase(1, steps=steps + phases[-1].steps)], backend.allocated, overlap=backend.gpu).peaks[0]
+    return timeline([Phase(1, steps=steps + phases[-1].steps)], backend.allocated, overlap=backend.gpu)
 
 
 def footprint(
@@ -70,12 +80,15 @@ def footprint(
     reached = BackwardPass(program, forward, heads, adding).reached if heads else {}
     unreached = [tensor for node, saved in forward.saved.items() if node not in reached for tensor in saved]
     program.hold(forward.tensors(outputs) + unreached)
-    peaks, static = timeline(program.phases, backend.allocated)
+    timelines = [timeline(program.phases, backend.allocated)]
+    peaks, static, _ = timelines[0]
     during_forward, during_backward = max(peaks[:end]), max(peaks[end - 1 :]) if heads else 0
     if heads and not as_written and backend.backward_bulk <= 1:
-        during_backward = max(during_backward, _peak_when_ahead(program.phases, backend))
+        timelines.append(_when_ahead(program.phases, backend))
+        during_backward = max(during_backward, timelines[-1].peaks[0])
     elif not any(phase.compiled for phase in program.phases):
-        during_forward = max(during_forward, _peak_when_ahead(program.phases[:end], backend))
+        timelines.append(_when_ahead(program.phases[:end], backend))
+        during_forward = max(during_forward, timelines[-1].peaks[0])
     # MKLDNN asks for twice what its hungriest operator has needed.
     workspace = 2 * program.reordered + backend.allocated(program.workspace)
     fixed = _fixed(nodes, backend)
@@ -83,7 +96,7 @@ def footprint(
     # If the caller waits before backward, a compiled graph holds on to its outputs meanwhile.
     lingering = set(forward.tensors(forward.compiled_outputs if record else ())) - set(held)
     waiting = peaks[end - 1] + sum(backend.allocated(tensor.nbytes) for tensor in lingering)
-    return Footprint(max(during_forward, waiting), waiting, during_backward, static, workspace, caches)
+    return Footprint(max(during_forward, waiting), waiting, during_backward, static, workspace, caches, timelines)
 
 
 def saved_bytes(nodes: Sequence[Node], backend: Backend) -> list[int]:

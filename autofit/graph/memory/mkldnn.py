@@ -6,6 +6,7 @@ of layout is a copy. The rules follow `src/operator/nn/mkldnn`.
 
 from __future__ import annotations
 
+import math
 from typing import Sequence
 
 from ...sizes import KIB
@@ -59,6 +60,12 @@ def _packed(node: Node) -> int:
     return 4 * min(width, 256) * (min(units, 10_000) + min(rows, 384))
 
 
+def _packed_for_data(node: Node) -> int:
+    """So does a convolution's backward pass, where it falls back to one: for each pixel, a panel of the channels."""
+    _, channels, *pixels = node.outputs[0].shape
+    return 4 * min(max(channels, 128), 384) * min(math.prod(pixels), 10_000)
+
+
 def forward(node: Node, inputs: Sequence[Array], backend: Backend, training: bool) -> Cost | None:
     """None for an operator that MKLDNN does not run."""
     name = node.op.name
@@ -91,7 +98,8 @@ def _convolution_backward(call: Backward, backend: Backend) -> Cost:
         )
     reordered += data.nbytes * (1 + bool(for_data.source)) if 0 in call.added else 0
     code = _FOR_EACH_CONVOLUTION[backend.channel_blocks[0]][1]
-    return Cost(for_data.source, reordered, cached=code + for_data.cached + for_weights.cached)
+    packed = 0 if for_data.target else _packed_for_data(call.node)
+    return Cost(for_data.source, reordered, temporary=packed, cached=code + for_data.cached + for_weights.cached)
 
 
 def backward(call: Backward, backend: Backend) -> Cost | None:
