@@ -1,0 +1,123 @@
+"""Made-up data in the formats that the scripts read: coloured boxes on smooth noise, and random words.
+
+Each function fills `home`, which is both the script's home folder and its working folder, with `count` samples a split.
+"""
+
+import json
+
+import numpy as np
+from mxnet import recordio
+from PIL import Image, ImageDraw
+
+WIDTH, HEIGHT = 500, 375
+_DATASETS = ".mxnet/datasets"
+_CLASSES = {1: "aeroplane", 2: "bicycle", 3: "bird", 4: "boat"}  # Pascal VOC's first
+_JOINTS = 17
+
+
+def _at(path):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _scene(seed):
+    """A picture, and the class and corners of each box in it."""
+    rng = np.random.RandomState(seed)
+    picture = Image.fromarray(rng.randint(0, 256, (24, 32, 3), "uint8")).resize((WIDTH, HEIGHT), Image.BILINEAR)
+    boxes = []
+    for _ in range(rng.randint(1, 4)):
+        left, top, width, height = rng.randint((10, 10, 80, 80), (240, 170, 250, 200)).tolist()
+        boxes.append((rng.randint(1, len(_CLASSES) + 1), (left, top, left + width, top + height)))
+        ImageDraw.Draw(picture).rectangle(boxes[-1][1], tuple(rng.randint(0, 256, 3).tolist()))
+    return picture, boxes
+
+
+def pictures(*folders):
+    def write(home, count):
+        for number, folder in enumerate(folders):
+            for at in range(count):
+                _scene(number * count + at)[0].save(_at(home / folder / f"{at}.jpg"))
+
+    return write
+
+
+bsds = pictures(f"{_DATASETS}/BSDS500/images/train", f"{_DATASETS}/BSDS500/images/test")
+
+
+def imagenet(home, count):
+    for number, split in enumerate(("train", "val")):
+        stem = _at(home / _DATASETS / "imagenet/rec" / split)
+        records = recordio.MXIndexedRecordIO(f"{stem}.idx", f"{stem}.rec", "w")
+        for at in range(count):
+            header = recordio.IRHeader(flag=0, label=at % 1000, id=at, id2=0)
+            records.write_idx(at, recordio.pack_img(header, np.array(_scene(number * count + at)[0]), quality=75))
+        records.close()
+
+
+def styles(home, count):
+    pictures("dataset/all")(home, count)
+    pictures("images/styles")(home, 1)
+    _at(home / "models/mxvgg.params").touch()
+
+
+def cifar(folder=f"{_DATASETS}/cifar10"):
+    def write(home, count):
+        rng = np.random.RandomState(0)
+        for name in (*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"):
+            records = rng.randint(0, 256, (count, 1 + 3 * 32 * 32), "uint8")
+            records[:, 0] %= 10
+            records.tofile(_at(home / folder / f"{name}.bin"))
+
+    return write
+
+
+def _annotation(boxes):
+    def tags(**fields):
+        return "".join(f"<{name}>{value}</{name}>" for name, value in fields.items())
+
+    objects = (
+        tags(object=tags(name=_CLASSES[kind], difficult=0, bndbox=tags(xmin=x0, ymin=y0, xmax=x1, ymax=y1)))
+        for kind, (x0, y0, x1, y1) in boxes
+    )
+    return tags(annotation=tags(size=tags(width=WIDTH, height=HEIGHT)) + "".join(objects))
+
+
+def voc(home, count):
+    root = home / _DATASETS / "voc/VOC2012"
+    for at in range(count):
+        (picture, boxes), mask = _scene(at), Image.new("L", (WIDTH, HEIGHT))
+        for kind, corners in boxes:
+            ImageDraw.Draw(mask).rectangle(corners, kind, outline=255, width=5)  # 255 is ignored by the loss
+        picture.save(_at(root / f"JPEGImages/{at}.jpg"))
+        mask.save(_at(root / f"SegmentationClass/{at}.png"))
+        _at(root / f"Annotations/{at}.xml").write_text(_annotation(boxes))
+    for split in ("Main/trainval", "Main/test", "Segmentation/trainval", "Segmentation/val"):
+        _at(root / f"ImageSets/{split}.txt").write_text("".join(f"{at}\n" for at in range(count)))
+    root.with_name("VOC2007").symlink_to(root)
+
+
+def keypoints(home, count):
+    root, rng, images, people = home / _DATASETS / "coco", np.random.RandomState(0), [], []
+    for at in range(count):
+        picture, [(_, (x0, y0, x1, y1)), *_] = _scene(at)
+        picture.save(_at(root / f"train2017/{at}.jpg"))
+        images.append({"id": at, "coco_url": f"train2017/{at}.jpg", "width": WIDTH, "height": HEIGHT})
+        joints = rng.randint((x0, y0, 0), (x1, y1, 3), (_JOINTS, 3)).ravel().tolist()
+        box = {"bbox": [x0, y0, x1 - x0, y1 - y0], "area": (x1 - x0) * (y1 - y0)}
+        people.append({"id": at, "image_id": at, "category_id": 1, "iscrowd": 0, "keypoints": joints, **box})
+    content = {"images": images, "annotations": people, "categories": [{"id": 1, "name": "person"}]}
+    _at(root / "annotations/person_keypoints_train2017.json").write_text(json.dumps(content))
+
+
+def words(vocabulary, length=35):
+    """A sample is a run of `length` words. The training text also has each word once."""
+
+    def write(home, count):
+        rng = np.random.RandomState(0)
+        for split in ("train", "valid", "test"):
+            tokens = rng.zipf(1.2, (count + 1) * length) % vocabulary
+            if split == "train":
+                tokens = rng.permutation(np.concatenate([tokens, np.arange(vocabulary)]))
+            _at(home / f"data/wiki.{split}.tokens").write_text(" ".join(f"w{each}" for each in tokens))
+
+    return write

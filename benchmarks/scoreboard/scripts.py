@@ -1,0 +1,141 @@
+"""The scripts, and their arguments at the real size and at the small one."""
+
+from typing import Callable, NamedTuple
+
+from . import data
+
+
+class Size(NamedTuple):
+    batch: int
+    arguments: str = ""
+    batches: int = 2  # in an epoch
+    samples: int = 0  # in each split of the data, where that is more than the batches need
+
+
+class Script(NamedTuple):
+    checkout: str
+    path: str
+    write_data: Callable
+    arguments: str  # `{batch}` and `{epochs}` are filled in
+    real: Size
+    small: Size
+    imports: tuple = ()  # beyond autofit's `examples` extra
+
+
+def _gluoncv(path, *args, **kwargs):
+    return Script("gluoncv", f"scripts/{path}", *args, **kwargs)
+
+
+def _mxnet(path, *args):
+    return Script("mxnet", f"example/gluon/{path}", *args)
+
+
+_CLASSIFIER = "--num-gpus 1 --mode hybrid --batch-size {batch} --num-epochs {epochs}"
+_DETECTOR = "--gpus 0 -j 0 --batch-size {batch} --epochs {epochs}"
+
+
+def _imagenet(arguments, small):
+    real, small = Size(128, "--model resnet50_v1"), Size(32, small, batches=1)
+    path = "classification/imagenet/train_imagenet.py"
+    return _gluoncv(path, data.imagenet, f"{_CLASSIFIER} --use-rec -j 1 {arguments}", real, small)
+
+
+def _segmentation(model, small):
+    common = "--dataset pascal_voc --aux --ngpus 1 --workers 0 --batch-size {batch} --test-batch-size {batch}"
+    return _gluoncv("segmentation/train.py", data.voc, f"{common} --epochs {{epochs}} --model {model}", Size(16), small)
+
+
+def _word_model(vocabulary, small_batch):
+    arguments = "--cuda --tied --batch_size {batch} --epochs {epochs}"
+    small = Size(small_batch, "--emsize 32 --nhid 32 --dropout 0")
+    return _mxnet("word_language_model/train.py", data.words(vocabulary), arguments, Size(64), small)
+
+
+SCRIPTS = {
+    "cifar10": _gluoncv(
+        "classification/cifar/train_cifar10.py",
+        data.cifar(),
+        f"{_CLASSIFIER} -j 0",
+        Size(128, "--model cifar_resnet110_v1"),
+        Size(64, "--model cifar_resnet20_v1"),
+    ),
+    "imagenet": _imagenet("", "--model mobilenetv2_0.25 --input-size 128"),
+    "imagenet-float16": _imagenet(
+        "--dtype float16 --label-smoothing --mixup", "--model cifar_resnet20_v1 --input-size 64"
+    ),
+    "ssd": _gluoncv(
+        "detection/ssd/train_ssd.py", data.voc, _DETECTOR, Size(32), Size(8, "--network mobilenet0.25", batches=1)
+    ),
+    "yolo3": _gluoncv(
+        "detection/yolo/train_yolo3.py",
+        data.voc,
+        f"{_DETECTOR} --no-random-shape --save-interval 1",
+        Size(16),
+        Size(16, "--network mobilenet0.25 --data-shape 224", batches=1),
+    ),
+    "centernet": _gluoncv(
+        "detection/center_net/train_center_net.py", data.voc, _DETECTOR, Size(32), Size(16, "--data-shape 256", 1)
+    ),
+    "faster-rcnn": _gluoncv(
+        "detection/faster_rcnn/train_faster_rcnn.py",
+        data.voc,
+        f"{_DETECTOR} --kv-store device",
+        Size(1),
+        Size(
+            2,
+            "--network resnet18_v1b custom-model --image-short 384 --image-max-size 512 --num-fpn-filters 32 "
+            "--rpn-channel 32 --num-box-head-conv-filters 32 --num_box_head_dense_filters 64 --rcnn-num-samples 64 "
+            "--rpn-train-pre-nms 600 --rpn-train-post-nms 200 --rpn-test-pre-nms 300 --rpn-test-post-nms 50",
+        ),
+    ),
+    "fcn": _segmentation("fcn", Size(8, "--base-size 140 --crop-size 128", batches=1)),
+    "deeplab": _segmentation("deeplab", Size(8, "--base-size 140 --crop-size 128", batches=1)),
+    "simple-pose": _gluoncv(
+        "pose/simple_pose/train_simple_pose.py",
+        data.keypoints,
+        f"{_CLASSIFIER} -j 0 --num-joints 17 --lr 0.001 --use-pretrained-base",
+        Size(32, "--model simple_pose_resnet50_v1b"),
+        Size(24, "--model simple_pose_resnet18_v1b", batches=1),
+        imports=("pycocotools",),
+    ),
+    "wgan": _gluoncv(
+        "gan/wgan/train_wgan.py",
+        data.cifar("data"),
+        "--cuda --dataset cifar10 --dataroot data --workers 0 --batchSize {batch} --niter {epochs}",
+        Size(64),
+        Size(64, "--ngf 16 --ndf 16"),
+        imports=("mxboard",),
+    ),
+    "cyclegan": _gluoncv(
+        "gan/cycle_gan/train_cgan.py",
+        data.pictures("data/trainA", "data/trainB"),
+        "--dataroot data --workers 0 --batchSize {batch} --niter {epochs} --niter_decay 0",
+        Size(1),
+        Size(4, "--ngf 8 --ndf 8 --loadSize 72 --fineSize 64"),
+        imports=("mxboard",),
+    ),
+    "words-10k": _word_model(10_000, 64),
+    "words-33k": _word_model(33_000, 20),
+    "words-250k": _word_model(250_000, 8),
+    "dcgan": _mxnet(
+        "dc_gan/dcgan.py",
+        data.cifar("data"),
+        "--cuda --batch-size {batch} --nepoch {epochs} --inception_score=",
+        Size(64),
+        Size(64, "--ngf 16 --ndf 16"),
+    ),
+    "style-transfer": _mxnet(
+        "style_transfer/main.py",
+        data.styles,
+        "train --batch-size {batch} --epochs {epochs}",
+        Size(4),
+        Size(8, "--ngf 16 --image-size 64 --style-size 64"),
+    ),
+    "super-resolution": _mxnet(
+        "super_resolution/super_resolution.py",
+        data.bsds,
+        "--use-gpu --batch_size {batch} --epochs {epochs}",
+        Size(4, samples=100),
+        Size(8, "--test_batch_size 8"),
+    ),
+}

@@ -1,0 +1,88 @@
+"""The results as tables, with a verdict on each run."""
+
+from tabulate import tabulate
+
+from ..batchnorm.training import is_within
+from .scripts import SCRIPTS
+
+
+def _is_touched(result):
+    return any(plan["kind"] != "as written" for plan in result["plans"])
+
+
+def _faults(result, plain, floor):
+    """What keeps a finished run from the target."""
+    distances = result.get("distances", {})
+    checks = {
+        "not exact": not all(plan["is_exact"] for plan in result["plans"]),
+        "split, though it fits": float(result["run"]) > 1 and _is_touched(result),
+        "over the limit": result["peak_mib"] > result.get("limit_mib", float("inf")),
+        "other updates than plain": result["updates"] != plain["updates"],
+        "nothing saved": not result["saved"],
+        "restarted": result["restarts"],
+        **{f"{name} too far": not is_within(each, floor["distances"][name]) for name, each in distances.items()},
+    }
+    return [fault for fault, is_found in checks.items() if is_found]
+
+
+def _failure(result):
+    return "refused" if "DoesNotFitError" in result["failure"] else f"**failed**: {result['failure'][:80]}"
+
+
+def _plan(result, plain, floor=None):
+    training = [plan for plan in result["plans"] if not plan["net"].endswith("evaluation")]
+    kinds = dict.fromkeys(plan["kind"] for plan in training if plan["kind"] != "as written")
+    return "; ".join([*(kinds or ["as written"]), *(f"**{fault}**" for fault in _faults(result, plain, floor))])
+
+
+def _memory(plain, fitted, _):
+    def cell(result):
+        if result["failure"]:
+            return _failure(result)
+        return f"{result['peak_mib']:,} of {result['room_mib']:,}: {_plan(result, plain)}"
+
+    return [[f"{plain['peak_mib']:,}", *(cell(each) if each else "not run" for each in fitted.values())]]
+
+
+def _start(plain, fitted, _):
+    def cell(result):
+        is_known = result and "first_update" in result
+        return f"{result['first_update']:.1f} ({result['first_update_cpu']:.1f})" if is_known else ""
+
+    return [map(cell, (plain, *fitted.values()))]
+
+
+def _values(plain, fitted, floor):
+    def cells(result):
+        if result["failure"]:
+            return [_failure(result)]
+        pairs = [(result["distances"][name], floor["distances"][name]) for name in ("gradient", "weights")]
+        peak = f"{result['peak_mib']:,} of {result['limit_mib']:,}"
+        return [_plan(result, plain, floor), peak, *(f"{ours:.0e} ({its:.0e})" for ours, its in pairs)]
+
+    return [[share, *cells(result)] for share, result in fitted.items() if result]
+
+
+def _table(results, size, shares, rows_of, headers):
+    rows = []
+    for name in SCRIPTS:
+        if (plain := results.get((name, size, "plain"))) and plain["failure"]:
+            rows.append([name, f"plain MXNet fails: {plain['failure'][:80]}"])
+        elif plain:
+            fitted = {share: results.get((name, size, share)) for share in shares}
+            rows += [[name, *row] for row in rows_of(plain, fitted, results.get((name, size, "floor")))]
+    headers = ["Script", *headers]
+    padded = [row + [""] * (len(headers) - len(row)) for row in rows]
+    return tabulate(padded, headers, "github", disable_numparse=True) if rows else ""
+
+
+def tables(results):
+    runs = {(size, run) for _, size, run in results if run not in ("plain", "floor")}
+    real, small = (sorted((run for its, run in runs if its == size), key=float)[::-1] for size in ("real", "small"))
+    distances = "Share", "Plan", "Peak, MiB", "Gradient (floor)", "Weights (floor)"
+    made = (
+        _table(results, "real", real, _memory, ["Need, MiB", *real]),
+        _table(results, "small", small, _values, distances),
+        _table(results, "real", real, _start, ["Plain, s (CPU)", *real]),
+    )
+    return "\n\n".join(filter(None, made))
