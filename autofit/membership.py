@@ -16,6 +16,7 @@ from .internals import casts, mirror, nesting, optimizers
 from .options import checked, checked_axis
 from .planning.plan import Plan
 from .profile import Profile
+from .stepping import explanations
 from .tracing.tracer import is_inside_a_block, untraced
 
 _STATE_TRIES = 3
@@ -84,6 +85,9 @@ class Membership:
         fitting, engine = self.fitting, self._session.engine
         recovery.record.is_meeting = False
         with engine.lock:
+            if engine.meetings.early:
+                engine.meetings.early.clear()
+                raise explanations.lacks_devices()
             engine.before_waiting()
             recovery.wait()
             recovery.refuse_if_spoiled()

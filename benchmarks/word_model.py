@@ -1,12 +1,14 @@
 """MXNet's own word model, unedited, under `autofit run` against a plain run.
 
-python -m benchmarks.word_model MXNET/example/gluon/word_language_model/train.py cpu|card UNITS SHARE [short]
+python -m benchmarks.word_model MXNET/example/gluon/word_language_model/train.py cpu|card UNITS SHARE [RATE]
 
-It trains one epoch of 50 steps. A short run has each word once, which makes 13 steps and shows the peak alone.
+With a learning rate it trains 50 steps, and a plain run with each batch's rows reversed shows what rounding alone does
+to the perplexity. Without one, the text has each word once, which makes 13 steps and shows the peak.
 """
 
 from __future__ import annotations
 
+import functools
 import heapq
 import os
 import re
@@ -24,12 +26,15 @@ BATCH, LENGTH, STEPS, VOCABULARY = 64, 35, 50, 30_000
 
 # The script reads WikiText-2's files, and would download them if their hashes differed.
 AT_START = """
-import atexit, sys
+import atexit, os, sys
 if any(each.endswith("train.py") for each in sys.orig_argv) and "autofit" not in sys.orig_argv:
     import mxnet as mx
     from tests.support import card, memcap
     mx.gluon.contrib.data.text.check_sha1 = lambda *_: True
     mx.random.seed(0)
+    if "REVERSED" in os.environ:
+        batches = mx.gluon.data.DataLoader.__iter__
+        mx.gluon.data.DataLoader.__iter__ = lambda self: ([each[::-1] for each in batch] for batch in batches(self))
     if "--cuda" in sys.orig_argv:
         mx.nd.zeros(1, mx.gpu()).wait_to_read()
         before, read = card.read().held, lambda: card.read().peak
@@ -63,13 +68,13 @@ def write_text(folder: Path, is_short: bool) -> None:
         (folder / f"wiki.{name}.tokens").write_text(" ".join(text), "utf-8")
 
 
-def run(folder: Path, script: str, device: str, units: str, *launcher: str) -> tuple[int, float, str]:
+def run(folder: Path, script: str, device: str, units: str, rate: str, *launcher: str, **variables: str) -> tuple:
     """The peak, the validation's perplexity, and what autofit has said."""
     on_card = device == "card"
     environment = {**os.environ, **(simgpu.environment() if on_card else {"LD_PRELOAD": memcap.library()})}
     paths = str(folder), str(Path(__file__).parents[1]), environment.get("PYTHONPATH", "")
-    environment.update(PYTHONPATH=os.pathsep.join(paths), XDG_CACHE_HOME=str(folder), SIMGPU_MIB="4096")
-    options = f"--batch_size {BATCH} --emsize {units} --nhid {units} --epochs 1 --lr 5".split()
+    environment.update(PYTHONPATH=os.pathsep.join(paths), XDG_CACHE_HOME=str(folder), SIMGPU_MIB="4096", **variables)
+    options = f"--batch_size {BATCH} --emsize {units} --nhid {units} --epochs 1 --lr {rate or 5}".split()
     options += ["--cuda"] if on_card else ["--dropout", "0"]
     command = [sys.executable, *launcher, script, *options]
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
@@ -79,17 +84,17 @@ def run(folder: Path, script: str, device: str, units: str, *launcher: str) -> t
     return int(peak), float(perplexity), "\n".join(re.findall("^autofit.*", done.stderr, re.MULTILINE))
 
 
-def main(script: str, device: str, units: str, share: str, short: str = "") -> None:
+def main(script: str, device: str, units: str, share: str, rate: str = "") -> None:
     with tempfile.TemporaryDirectory() as name:
-        folder, script = Path(name), str(Path(script).resolve())
-        write_text(folder / "data", bool(short))
+        folder = Path(name)
+        write_text(folder / "data", not rate)
         (folder / "sitecustomize.py").write_text(AT_START)
-        plain_peak, plain_perplexity, _ = run(folder, script, device, units)
-        limit = int(plain_peak * float(share)) // memcap.MIB
-        launcher = "-m", "autofit", "run", "--memory-limit", f"{limit}MiB"
-        peak, perplexity, said = run(folder, script, device, units, *launcher)
-    rows = [("plain", None, plain_peak >> 20, plain_perplexity), ("autofit", limit, peak >> 20, perplexity)]
-    print(said, tabulate(rows, ["", "limit, MiB", "peak, MiB", "perplexity"], floatfmt=".2f"), sep="\n")
+        train = functools.partial(run, folder, str(Path(script).resolve()), device, units, rate)
+        runs = {"plain": train(), **({"plain, rows reversed": train(REVERSED="1")} if rate else {})}
+        limit = f"{int(runs['plain'][0] * float(share)) // memcap.MIB}MiB"
+        *_, said = runs[f"autofit, {limit}"] = train("-m", "autofit", "run", "--memory-limit", limit)
+    rows = [(label, peak >> 20, perplexity) for label, (peak, perplexity, _) in runs.items()]
+    print(said, tabulate(rows, ["", "peak, MiB", "perplexity"], floatfmt=".2f"), sep="\n")
 
 
 if __name__ == "__main__":

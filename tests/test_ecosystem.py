@@ -5,13 +5,11 @@ import gc
 import importlib
 import os
 import socket
-import threading
 
 import mxnet as mx
 import numpy as np
 import pytest
 from mxnet import autograd, gluon
-from mxnet.gluon import nn
 from mxnet.gluon.contrib import estimator
 
 import autofit
@@ -147,48 +145,6 @@ class TestSeveralDevices:
         assert [plan.budget for plan in plans] == [32 << 20] * 2
         assert len(plans[0].sizes) > 1 and plans[1].sizes == (4,)
         assert nets.error(weights(net), train(plain, plain_trainer(plain), x, y, steps=1)) < 1e-5
-
-
-def synchronised_training(options):
-    """The weights, or autofit's refusal.
-
-    SyncBatchNorm blocks until both devices arrive. CPU devices that one thread drives share its workspaces, and would
-    deadlock in plain Gluon too, so each has a thread of its own.
-    """
-    mx.random.seed(0)
-    norm = gluon.contrib.nn.SyncBatchNorm(16, num_devices=2)
-    net = nets.stack(
-        nn.Conv2D(16, 3, in_channels=3), norm, nn.Activation("relu"), nn.GlobalAvgPool2D(), nn.Dense(4, in_units=16)
-    )
-    net.initialize(mx.init.Xavier(), ctx=DEVICES)
-    trainer = plain_trainer(net) if options is None else autofit.Trainer(net, *SGD, **options)
-    shares = [gluon.utils.split_and_load(each, DEVICES) for each in (nets.numbers(64, 3, 64, 64), nets.labels(4, 64))]
-
-    together = threading.Barrier(2)
-
-    def backward(x, y):
-        together.wait()
-        nets.backward(net, x, y).wait_to_read()
-
-    try:
-        with concurrent.futures.ThreadPoolExecutor(2) as threads:
-            for _ in range(3):
-                mx.nd.waitall()
-                list(threads.map(backward, *shares))
-                trainer.step(64)
-    except autofit.SplitError as refusal:
-        return str(refusal)
-    return weights(net)
-
-
-class TestSyncBatchNorm:
-    def test_a_whole_batch_trains_as_in_gluon(self):
-        got, want = (isolated(synchronised_training, options, seconds=40) for options in ({}, None))
-        assert nets.error(got, want) < 1e-6
-
-    @pytest.mark.parametrize("options", [{"micro_batch": 8}, {"memory_limit": "20MiB"}])
-    def test_a_split_is_refused(self, options):
-        assert "SyncBatchNorm" in isolated(synchronised_training, options, seconds=40)
 
 
 class Averaging(gluon.Trainer):

@@ -93,7 +93,7 @@ class Gpu(Device):
             # The first allocation creates the pool, and `empty_cache` fails without one. Running an operator also
             # creates the streams and library handles, whose memory must not count as room.
             native.workspaces(self._ctx)
-            mx.nd.waitall()
+            mx.nd.zeros(1, self._ctx).wait_to_read()  # not for other cards, whose SyncBatchNorm may be waiting for this
             self._has_pool = True
         storage.empty_pool(self._ctx)
         self._last_look = None

@@ -60,6 +60,10 @@ class Statistics:
         self._seen.setdefault(node.origin, {})[start] = seen
         return outputs
 
+    def note(self, node: Node, mean: NDArray, inverse_deviation: NDArray) -> None:
+        """Those of the whole batch."""
+        self._seen[node.origin] = {0: _Seen(1, mean.detach(), inverse_deviation.detach())}
+
     def moments(self, node: Node, start: int, x: NDArray) -> NDArray:
         """The part's mean and mean square. Its variance is found first, which float32 can do without cancelling."""
         dtype = np.promote_types(x.dtype, np.float32)
@@ -99,7 +103,8 @@ class Statistics:
             means, inverses = np.stack([[next(values), next(values)] for _ in counts], axis=1)
             device, total = str(running[0].context), math.fsum(counts)
             mean = np.average(means, axis=0, weights=counts)
-            variances = np.maximum(inverses**-2 - op.get("eps", 1e-3), 0)
+            with np.errstate(divide="ignore"):  # an overflow, which plain Gluon passes on in silence too
+                variances = np.maximum(inverses**-2 - op.get("eps", 1e-3), 0)
             variance = np.average(variances + (means - mean) ** 2, axis=0, weights=counts)
             if moves_in_forward(op, device):  # cuDNN keeps the unbiased one
                 variance *= total / max(1, total - 1)

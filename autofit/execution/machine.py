@@ -255,6 +255,9 @@ class Machine:
         if DIVIDEND in op.attrs:
             scale = op.get("grad_scale", 1) * op.get(DIVIDEND) / max(1, int(inputs.pop().asscalar()))
             op = Operator(name, {**{key: op.attrs[key] for key in op.attrs if key != DIVIDEND}, "grad_scale": scale})
+        if name == traits.STATISTICS:
+            run.statistics.note(node, *inputs)
+            return inputs[:1]
         if name == COEFFICIENTS:
             return batchnorm.coefficients(op, *inputs)
         if name == "BatchNorm" and traits.is_live_batchnorm(op, node.training):

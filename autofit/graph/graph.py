@@ -55,6 +55,12 @@ class Graph:
                 found.update(node.inputs[at] for at in traits.flowing_inputs(node))
         return found
 
+    @cached_property
+    def busy_devices(self) -> list[str]:
+        """Those whose memory is planned for: the host is not, beside a card."""
+        devices = sorted({device_of(node) for node in self.nodes})
+        return [device for device in devices if device.startswith("gpu")] or devices
+
     def runs_once(self, node: Node) -> bool:
         """Whether a second run would give something else. Dropout's masks can be kept, so it is not among these."""
         op, training = node.op, node.training

@@ -10,6 +10,7 @@ from .nodes import Node, Operator
 ALIAS = "_alias"  # an array, as the block that it was given to sees it
 BODY = "__body__"  # the attribute that holds a loop or a branch, as JSON
 IN_PLACE = "__in_place__"  # the attribute of an operator that must run in place, as it would in a compiled graph
+STATISTICS = "_statistics"  # shows a mean and an inverse deviation to the running statistics
 BATCHNORMS = ("BatchNorm", "BatchNorm_v1", "_contrib_SyncBatchNorm", "_contrib_BatchNormWithReLU")
 # These make up a gradient of their own, whatever arrives at their output.
 LOSS_LAYERS = re.compile(r"SoftmaxOutput|SVMOutput|\w+RegressionOutput|MakeLoss|make_loss|IdentityAttachKLSparseReg")
@@ -19,7 +20,8 @@ _DRAWS = re.compile(
 )
 _PASSES_NO_GRADIENT = re.compile(
     r"BlockGrad|.*(zeros|ones|arange)_like|arg(max|min|sort|max_channel)|one_hot|round|rint|ceil|floor|trunc|fix|"
-    r"(shape|size)_array|.*(_equal|_greater|_lesser|logical_).*|_contrib_box_(en|de)code|_contrib_MultiBoxPrior"
+    r"(shape|size)_array|.*(_equal|_greater|_lesser|logical_).*|_contrib_box_(en|de)code|_contrib_MultiBoxPrior|"
+    + STATISTICS
 )
 _SHAPE_OR_INDEX_FROM_SECOND = ("reshape_like", "broadcast_like", "slice_like", "take", "pick", "gather_nd")
 # These write to inputs: from this position on.

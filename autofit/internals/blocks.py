@@ -9,7 +9,7 @@ from typing import Any, Callable, ContextManager, Iterable, Iterator
 
 import mxnet as mx
 from mxnet.gluon import Block, HybridBlock, Parameter
-from mxnet.ndarray import NDArray
+from mxnet.ndarray import CachedOp, NDArray
 
 from .patching import patched
 
@@ -70,13 +70,32 @@ class _Rerouted:
         return getattr(self._block, name)
 
 
+class _Compiled:
+    """A block's compiled graph as it is now. It holds no CachedOp, so that `drop_compiled` frees its buffers."""
+
+    def __init__(self, block: HybridBlock) -> None:
+        self._block, self._inputs, self._flags = block, block._cached_op_args, block._flags
+        self._symbol = block._cached_graph[1]
+
+    def __call__(self, *arrays: NDArray) -> Any:
+        block = self._block
+        is_current = bool(block._cached_graph) and block._cached_graph[1] is self._symbol
+        if (compiled := block._cached_op if is_current else None) is None:
+            data = [at for at, each in enumerate(self._inputs) if each[0]]
+            params = [at for at, each in enumerate(self._inputs) if not each[0]]
+            compiled = CachedOp(self._symbol, [("data_indices", data), ("param_indices", params), *self._flags])
+            if is_current:
+                block._cached_op = compiled
+        if getattr(block, "_callback", None):
+            compiled._register_op_hook(block._callback, block._monitor_all)
+        return compiled(*arrays)
+
+
 def call_rerouted(call: Callable[..., Any], block: HybridBlock, args: Any, function: Callable[..., Any]) -> Any:
     """`call` is `HybridBlock._call_cached_op`. `function` gets the compiled graph, its symbol, and its arrays."""
     if block._cached_op is None:
         block._build_cache(*args)
-    if getattr(block, "_callback", None):
-        block._cached_op._register_op_hook(block._callback, block._monitor_all)
-    return call(_Rerouted(block, functools.partial(function, block._cached_op, block._cached_graph[1])), *args)
+    return call(_Rerouted(block, functools.partial(function, _Compiled(block), block._cached_graph[1])), *args)
 
 
 def initialise_again_on(

@@ -11,12 +11,12 @@ _MOST_PLANS = 8
 def summary(session: Session) -> list[str]:
     """Empty if nothing has been planned."""
     reporter = session.context.reporter
-    if not reporter.plans:
+    if reporter.fullest is None:
         return []
     limit = session.context.books.defaults.memory_limit
-    budget = max(plan.budget for plan in reporter.plans.values())
+    budget = reporter.fullest.budget
     bound = f"a limit of {format_size(limit)}" if budget == limit else f"a budget of {format_size(budget)}"
-    kind, peak = ("measured", session.measured_peak) if session.measured_peak else ("expected", reporter.highest)
+    kind, peak = ("measured", session.measured_peak) if session.measured_peak else ("expected", reporter.fullest.peak)
     plans = [f"{net}: {plan.one_line()}" for net, plan in reporter.plans.items()]
     if len(plans) > _MOST_PLANS:
         plans[_MOST_PLANS:] = [f"and {len(plans) - _MOST_PLANS} more plans."]

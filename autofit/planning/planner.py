@@ -253,7 +253,8 @@ class Planner:
                 return self._in_parts(graph, splits, whole=whole) or self._program(graph, {})
             return self._program(graph, {}, whole=whole, offloaded=float(offloaded))
 
-        best, low, high = attempt(cuts.least), float(cuts.least), float(min(cuts.total, request.room))
+        all_room = request.room * len(graph.busy_devices)
+        best, low, high = attempt(cuts.least), float(cuts.least), float(min(cuts.total, all_room))
         if self._must_recompute:
             high = min(high, cuts.total * _ALWAYS_RECOMPUTED)
         for _ in range(_CUT_TRIES if request.spares_time and not splits and low < high else 0):

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import collections
+import copy
 import enum
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, AbstractSet, Any, Hashable, Iterator, Mapping, NamedTuple, Protocol, Sequence
 
 from ..graph import traits
-from ..graph.graph import Graph
+from ..graph.graph import Graph, device_of
 from ..graph.memory import Backend
 from ..graph.nodes import Node, Value, inputs_of
 
@@ -47,6 +48,19 @@ class Step:
     @property
     def differentiates(self) -> bool:
         return self.action in (Action.BACKWARD, Action.REPLAY)
+
+    def on(self, device: str, stage: Stage, graph: Graph) -> Step:
+        """For the books of one device, given the stage's share. What other devices read gets a gradient from them."""
+
+        def here(values: Sequence[Value]) -> list[Value]:
+            return [value for value in values if value.spec.device == device]
+
+        abroad = [node for node in self.stage.nodes if device_of(node) != device] if self.heads else []
+        own = set(stage.nodes)
+        sent = [value for value in inputs_of(abroad) if value.node in own and value in graph.differentiated]
+        names = "makes", "variables", "zeros", "releases", "fetches_ahead"
+        lists: dict[str, Any] = {name: here(getattr(self, name)) for name in names}
+        return replace(self, stage=stage, heads=list(dict.fromkeys((*here(self.heads), *sent))), **lists)
 
     @cached_property
     def recorded(self) -> set[Node]:
@@ -126,6 +140,13 @@ class Stage(ABC):
         self.nodes = nodes
         self.inputs = inputs_of(nodes)
         self.reads: Sequence[Value] = self.inputs
+
+    def on(self, device: str) -> Stage:
+        """As far as it takes that device's memory."""
+        stage = copy.copy(self)
+        Stage.__init__(stage, [node for node in self.nodes if device_of(node) == device])
+        stage.reads = stage.reads if self.reads else ()
+        return stage
 
     @abstractmethod
     def demand(self, step: Step, graph: Graph, setting: Setting) -> Demand: ...

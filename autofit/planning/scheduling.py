@@ -152,6 +152,11 @@ def is_spilled(gradient_of: Value, setting: Setting, parted: AbstractSet[Node]) 
     return gradient_of in setting.offloaded and gradient_of.node in parted
 
 
+def _steps_on(device: str, graph: Graph, steps: Sequence[Step]) -> list[Step]:
+    shares = {stage: stage.on(device) for stage in {step.stage for step in steps}}
+    return [step if (share := shares[step.stage]) is step.stage else step.on(device, share, graph) for step in steps]
+
+
 def schedule(graph: Graph, stages: Sequence[Stage], setting: Setting) -> Program:
     steps = _steps(graph, stages)
     _mark_last_uses(graph, steps)
@@ -163,6 +168,10 @@ def schedule(graph: Graph, stages: Sequence[Stage], setting: Setting) -> Program
     adding = {value for value, count in uses.items() if count > 1 and value in graph.direct}
     setting = replace(setting, adding=adding.union(setting.adding))
     demand, spilled = _add_up(graph, steps, setting, uses)
+    if len(graph.busy_devices) > 1:
+        shares = (_add_up(graph, _steps_on(each, graph, steps), setting, uses)[0] for each in graph.busy_devices)
+        fullest = max(shares, key=lambda each: each.peak + each.workspace + each.cached)
+        demand = fullest._replace(cost=demand.cost, moved=demand.moved)
     return Program(graph, stages, steps, setting, demand, spilled)
 
 

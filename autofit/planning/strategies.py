@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Callable, Iterator, Mapping, Sequence
 
 from ..graph import traits
-from ..graph.graph import Graph
+from ..graph.graph import Graph, device_of
 from ..graph.memory import Footprint, footprint
 from ..graph.nodes import Node, Value
 from ..splitting.rows import Rows, Split
@@ -158,6 +158,9 @@ class MicroBatches(Stage):
     @property
     def recomputes(self) -> bool:
         return any(part.program.recomputes for part in self.parts.values())
+
+    def on(self, device: str) -> Stage:
+        return self if any(device_of(node) == device for node in self.nodes) else Whole([])
 
     def _part(self, step: Step, size: int, graph: Graph, setting: Setting) -> Part:
         count, nodes = sum(self._sizes), []

@@ -13,6 +13,7 @@ from ..graph.nodes import Node, Operator, Spec, Value
 from .assignment import Splits
 from .rows import Rows, Split
 from .rules import without_shape_inputs
+from .synchronised import Synchronised
 
 DIVIDEND = "_dividend"  # of a SoftmaxOutput whose gradient is scaled by this over its third input
 MOMENTS = "_moments"  # each channel's mean and mean square, in float64
@@ -71,6 +72,7 @@ def _count_like(label: Value) -> Spec:
 def simplified(graph: Graph) -> Graph:
     """Nothing is read for its shape alone, and all uses of a weight under AMP share one cast."""
     casts: dict[Hashable, Node] = {}
+    synchronised = Synchronised()
 
     def rewrite(node: Node, inputs: Sequence[Value]) -> list[Node] | None:
         if node.origin in graph.done:
@@ -86,6 +88,8 @@ def simplified(graph: Graph) -> Graph:
             return [made] if inputs[0].shape == inputs[1].shape else _with_own_divisor(made)
         if _is_prelu_in_place(node, graph):
             return [node.on(inputs, op=node.op.with_attrs(**{traits.IN_PLACE: True}))]
+        if traits.is_synchronised(node.op, node.training):
+            return synchronised.nodes_for(node, inputs)
         if node.op.name in ("BatchNorm_v1", "_contrib_SyncBatchNorm"):  # on one device, the same
             attrs = {name: text for name, text in node.op.attrs.items() if name not in ("key", "ndev")}
             return [node.on(inputs, op=Operator("BatchNorm", attrs))]

@@ -272,7 +272,7 @@ class AsWritten:
         try:
             for call in calls:
                 facts = facts_of(call)
-                recovery.record.is_meeting |= facts.is_synchronised
+                recovery.record.is_meeting |= facts.meeting is not None
                 if facts.statistics and batchnorm.moves_in_forward(_BATCHNORM, call.specs[0].device):
                     mx.autograd.set_recording(False)
                     self._protect(statistics := [call.inputs[at] for at in facts.statistics])

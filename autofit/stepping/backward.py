@@ -33,10 +33,19 @@ def run(runner: Runner, backward: Backward) -> None:
         return _with_a_graph(runner, request, heads)
     is_own = threading.current_thread() is not threading.main_thread()
     fits = not any(head.is_planned for head in heads) and runner.as_written.flush(heads, is_final=True, own_only=is_own)
-    if fits and _as_written(runner, backward):
-        return None
-    runner.take_back()
-    return runner.planned.run(backward=backward)
+    meetings = runner.meetings.of(backward.calls)
+    if not fits and any(meeting.has_begun_backward for meeting in meetings):
+        runner.as_written.force(heads)
+        fits = True
+    if fits and not runner.meetings.early:
+        for meeting in meetings:
+            meeting.has_begun_backward = True
+        if _as_written(runner, backward):
+            return None
+    if (together := runner.meetings.for_all_devices(backward)) is not None:
+        runner.take_back()
+        runner.planned.run(backward=together)
+    return None
 
 
 def _left_to_mxnet(request: BackwardRequest, heads: Sequence[Tensor]) -> None:
@@ -84,7 +93,7 @@ def _as_written(runner: Runner, backward: Backward) -> bool:
 
 def _can_run_again(call: Call) -> bool:
     """As written, with the result that a plan has given."""
-    is_kept = any(each.mask or each.result or each.has_moved_statistics for each in expand(call))
+    is_kept = any(each.mask or each.result or each.has_moved_statistics or each.reads_ahead for each in expand(call))
     return not is_kept and not any(each.rewritten is not None or each.is_overwritten for each in call.inputs)
 
 
@@ -95,8 +104,9 @@ def _with_a_graph(runner: Runner, request: BackwardRequest, heads: Sequence[Tens
     detached = [call for call in calls_behind(roots, lambda each: each.requires_grad) if call.state is State.DETACHED]
     if not all(map(_can_run_again, detached)):
         raise SplitError(
-            "create_graph cannot go through dropout, a custom operator or a write that has been computed in parts. "
-            "Ask for the gradient penalty before reading a value of this step, or give the batch enough memory."
+            "create_graph cannot go through dropout, SyncBatchNorm, a custom operator or a write that has been "
+            "computed in parts. Ask for the gradient penalty before reading a value of this step, or give the batch "
+            "enough memory."
         )
     tape.attach(detached)
     planned = [tensor for call in tape.pending for tensor in call.inputs if tensor.is_planned]

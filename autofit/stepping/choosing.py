@@ -8,10 +8,8 @@ from typing import Hashable, Iterator, Sequence
 
 from ..devices.accounts import Account, Need
 from ..devices.host import room_outside
-from ..errors import SplitError
 from ..execution import workspaces
 from ..execution.check import Status
-from ..graph import traits
 from ..graph.graph import Graph
 from ..graph.memory import Backend
 from ..graph.memory.workspaces import workspace
@@ -157,11 +155,6 @@ class _Search:
     def __init__(
         self, context: Context, snapshot: Snapshot, traced: Graph, account: Account, budget: Budget, room: int
     ) -> None:
-        if any(traits.is_synchronised(node.op, node.training) for node in traced.nodes):
-            raise SplitError(
-                "SyncBatchNorm waits for all devices at each pass, so a batch that does not fit cannot be split or "
-                "recomputed. Use nn.BatchNorm, or a smaller batch."
-            )
         for node in traced.nodes:
             call = snapshot.calls[node.origin]
             node.compiled = None if call.op is OUTPUT else Compiled(call.serial[0], False)
@@ -186,7 +179,8 @@ class _Search:
     def _pool_room(self, backend: Backend) -> int | None:
         """The whole card's, since a limit counts only live arrays. The next batch comes before the last goes."""
         budget, is_pooled = self._budget, backend.gpu and backend.pool != "Unpooled"
-        return budget.room + budget.capacity - budget.total - budget.inputs if is_pooled and self._is_training else None
+        room = (budget.room + budget.capacity - budget.total - budget.inputs) * len(self._graph.busy_devices)
+        return room if is_pooled and self._is_training else None
 
     def _checked_program(self, account: Account) -> Program:
         graph, options, context = self._graph, self._options, self._context

@@ -53,15 +53,15 @@ def deliver(
 
 def _move_statistics(work: Work, run: Run, protect: Protect) -> None:
     calls = {origin: work.snapshot.calls[origin] for origin in work.moving}
-    calls = {origin: call for origin, call in calls.items() if all(each.is_leaf for each in call.inputs[3:])}
+    calls = {origin: call for origin, call in calls.items() if all(each.is_leaf for each in call.inputs[3:5])}
     moving = [
-        (origin, call.op, *(each.array if each.source is None else each.source for each in call.inputs[3:]))
+        (origin, call.op, *(each.array if each.source is None else each.source for each in call.inputs[3:5]))
         for origin, call in calls.items()
     ]
     updates = run.statistics.updates(moving)  # type: ignore[arg-type]
     for origin, call in calls.items():
         call.has_moved_statistics |= run.statistics.has_seen(origin)
-    protect([each for call in calls.values() for each in call.inputs[3:]])
+    protect([each for call in calls.values() for each in call.inputs[3:5]])
     batchnorm.apply(updates)
 
 

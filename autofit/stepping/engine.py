@@ -40,6 +40,7 @@ class Engine:
         self._runner = Runner(context)
         self.calls = 0  # of outermost blocks
         self.as_written, self.planned = self._runner.as_written, self._runner.planned
+        self.meetings = self._runner.meetings
         self._unsettled: list[tuple[int, str]] = []  # blocks called since the last step ended, and on which device
         self._was_seeded = False
         self._standings: dict[str, int] = {}
@@ -106,6 +107,7 @@ class Engine:
 
     def noted(self, call: Call) -> None:
         """Under the lock."""
+        self.meetings.note(call)
         with untraced():
             if self._runner.has_missed_a_failure:
                 with self._runner.working():
@@ -130,6 +132,7 @@ class Engine:
     def read(self, tensor: Tensor) -> np.ndarray:
         if recovery.is_an_operators_thread():
             return self.expose(tensor).asnumpy()
+        self.meetings.wait_for_other_threads()
         with self._runner.working():
             if not tensor.is_planned:
                 found: list[np.ndarray] = []
@@ -166,10 +169,13 @@ class Engine:
                     backward.run(self._runner, asked)
         finally:
             casts.forget_casts()
-            if not request.retain:
+            if not request.retain and not self.meetings.early:
                 with self._runner.working():
                     self._end_step()
             context.cause = None
+            self.meetings.announce()
+        if self.meetings.early:
+            self.meetings.wait_for_other_threads()
 
     # The end of a step
 

@@ -167,11 +167,12 @@ def slowdown(program: Program) -> float:
 
 
 def is_slow(program: Program) -> str:
+    outside = "host" if program.setting.backend.gpu else "disk"
+    moving = f", and moves {size(program.demand.moved)} to and from the {outside}" * bool(program.demand.moved)
     return (
         f"To keep BatchNorm exact in this budget, a step is expected to take {slowdown(program):.1f} times as long as "
-        f"with enough memory, and moves {size(program.demand.moved)} to and from the "
-        f"{'host' if program.setting.backend.gpu else 'disk'}. {option('batchnorm', 'per_micro_batch')} is the fast "
-        "way out, and changes the gradient."
+        f"with enough memory{moving}. {option('batchnorm', 'per_micro_batch')} is the fast way out, and changes the "
+        "gradient."
     )
 
 
@@ -188,4 +189,12 @@ def gave_up(cause: str, failures: int) -> OutOfMemoryError:
         f"The device has too little memory left: {failures} allocations failed in a row, although each try was smaller "
         f"({cause}). This batch has no gradient; the weights and optimizer state are those of the last step, and can "
         "be saved. Free the device, and start a new process."
+    )
+
+
+def lacks_devices() -> SplitError:
+    return SplitError(
+        "SyncBatchNorm needs the pass of each of its devices, and one is missing; plain Gluon would wait for ever. "
+        "Call the net on all devices before reading a result, run backward for all of them before step(), and set "
+        "num_devices to their number."
     )

@@ -19,6 +19,7 @@ from . import explanations
 from .choosing import Chooser, Share
 from .context import Context
 from .delivery import Protect, deliver
+from .meetings import lacks_twins
 from .work import Backward, Work, gather, owes_statistics
 
 MOST_FAILURES = 6
@@ -41,6 +42,8 @@ class Planned:
         recovery.wait()
         self.owed = [call for call in self.owed if owes_statistics(call)]
         work = gather(targets, list(self._tape.detached), () if targets else self.owed, backward, is_streamed)
+        if lacks_twins(work.snapshot.calls):
+            raise explanations.lacks_devices()
         if backward is not None:
             self.refuse_if_tripped(backward.leaves)
         for failures in itertools.count(1):

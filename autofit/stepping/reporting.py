@@ -30,8 +30,9 @@ if logger.level == logging.NOTSET:
 class Reporter:
     def __init__(self) -> None:
         self._said: set[Hashable] = set()
+        self._trained: set[str] = set()
         self.plans: dict[str, Plan] = {}  # the latest of each net, for the summary
-        self.highest = 0  # expected peak
+        self.fullest: Plan | None = None  # the plan with the highest peak
         self.is_exact = True
 
     def _is_new(self, key: Hashable) -> bool:
@@ -41,10 +42,13 @@ class Reporter:
 
     def plan(self, plan: Plan, is_training: bool, device: str, cause: str | None) -> None:
         """A plan that merely recurs, as with changing lengths, is not told again."""
-        self.highest, self.is_exact = max(self.highest, plan.peak), self.is_exact and plan.is_exact
+        self.fullest = plan if self.fullest is None or plan.peak > self.fullest.peak else self.fullest
+        self.is_exact &= plan.is_exact
         if not is_training and len(plan.sizes) == 1:
-            self.plans.setdefault(plan.net, plan)
+            if plan.net not in self._trained and plan.peak >= self.plans.get(plan.net, plan).peak:
+                self.plans[plan.net] = plan
             return
+        self._trained.update([plan.net] * is_training)
         where = device if is_training else f"{device}, evaluation"
         self.plans[plan.net if is_training else f"{plan.net}, evaluation"] = plan
         if (

@@ -19,6 +19,7 @@ from ..tracing.threads import untraced
 from ..tracing.writes import protect
 from .as_written import AsWritten
 from .context import Context
+from .meetings import Meetings
 from .planned import Planned
 from .work import owes_statistics
 
@@ -29,6 +30,7 @@ class Runner:
         self.lock = threading.RLock()
         self.as_written = AsWritten(context, functools.partial(protect, self.tape))
         self.planned = Planned(context, functools.partial(protect, self.tape))
+        self.meetings = Meetings()
         self._failures_seen = recovery.record.count
 
     @property
@@ -53,7 +55,11 @@ class Runner:
                 self._failures_seen = recovery.record.count
 
     def take_back(self) -> None:
-        tape = self.tape
+        tape, meetings = self.tape, self.meetings
+        if meetings.are_kept_waiting(tape.pending):
+            self.as_written.force(())
+        recovery.record.is_meeting &= not all(meeting.is_complete for meeting in meetings.of(tape.run))
+        meetings.join_graphs((*tape.run, *tape.pending))
         calls = [call for call in (*tape.run, *tape.pending) if facts_of(call).statistics]
         if tape.may_have_run and tape.run:
             self.as_written.refuse_from_now()

@@ -36,6 +36,22 @@ def operators_behind(tensors: Iterable[Tensor], is_leaf: Callable[[Tensor], bool
     return found
 
 
+def _in_order(calls: Iterable[Call]) -> list[Call]:
+    """The script's, except that each comes after all that it reads."""
+    ordered = sorted(calls, key=lambda call: call.serial)
+    if not any(call.reads_ahead for call in ordered):
+        return ordered
+    unplaced, stack, placed = set(ordered), ordered[::-1], []
+    while stack:
+        sources = [tensor.producer for tensor in stack[-1].inputs if tensor.producer in unplaced]
+        if sources:
+            stack += filter(None, sources)
+        elif (call := stack.pop()) in unplaced:
+            unplaced.remove(call)
+            placed.append(call)
+    return placed
+
+
 class Snapshot:
     def __init__(
         self,
@@ -52,7 +68,7 @@ class Snapshot:
         self.entries: dict[Value, Entry] = {}
         self._values: dict[Tensor, Value] = {}
         self._is_variable = is_variable
-        for call in sorted(calls, key=lambda call: call.serial):
+        for call in _in_order(calls):
             inputs = tuple(map(self.value_of, call.inputs))
             if call.op.name == traits.ALIAS or (compiled is not None and call.op is OUTPUT):
                 self._values.update(dict.fromkeys(call.living_outputs, inputs[0]))

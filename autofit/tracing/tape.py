@@ -103,6 +103,7 @@ class Call:
     state = State.PENDING
     is_view = False
     is_random = False
+    reads_ahead = False
     body: Body | None = None  # of a compiled graph
     inner: Sequence[Call] = ()  # its operators, once expanded
     entry: tuple[Invocation, int | None] | None = None  # of an argument: its call, and the axis of its rows
@@ -127,6 +128,12 @@ class Call:
     def __del__(self) -> None:
         for tensor in self.inputs:
             tensor.readers -= 1
+
+    def read_also(self, tensors: Sequence[Tensor]) -> None:
+        """They may be of later calls."""
+        self.inputs, self.reads_ahead = [*self.inputs, *tensors], True
+        for tensor in tensors:
+            tensor.readers += 1
 
     def set_outputs(self, tensors: Sequence[Tensor | None], specs: Sequence[Spec]) -> None:
         self.specs = specs

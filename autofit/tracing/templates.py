@@ -69,7 +69,7 @@ class Template:
             is_random=any(traits.is_random(op, training) or traits.BODY in op.attrs for op in self._ops),
             draws=any(_draws(op, training) or traits.BODY in op.attrs for op in self._ops),
             is_urgent=any(traits.samples(op, training) or op.name == "Custom" for op in self._ops),
-            is_synchronised=any(traits.is_synchronised(op, training) for op in self._ops),
+            meeting=next(filter(None, (_meeting(op, training) for op in self._ops)), None),
             statistics=[positions[number] for step in live for number, _ in step.inputs[3:] if number in positions],
         )
 
@@ -107,12 +107,16 @@ class Facts(NamedTuple):
     is_random: bool
     draws: bool  # from MXNet's generators, which a fused RNN's dropout does not
     is_urgent: bool  # it samples, or runs Python, which must happen at the script's line
-    is_synchronised: bool
+    meeting: tuple[str, int] | None  # its first SyncBatchNorm's key, and the number of devices
     statistics: Sequence[int]  # the inputs that live BatchNorm moves
 
 
 def _draws(op: Operator, training: bool) -> bool:
     return traits.samples(op, training) or traits.drops_out(op, training)
+
+
+def _meeting(op: Operator, training: bool) -> tuple[str, int] | None:
+    return (op.attrs.get("key", ""), op.get("ndev")) if traits.is_synchronised(op, training) else None
 
 
 def _operator(node: dict[str, Any]) -> Operator | None:
@@ -139,10 +143,10 @@ def facts_of(call: Call) -> Facts:
         return _PLAIN._replace(is_random=True, draws=_draws(op, training))
     if not traits.is_live_batchnorm(op, training):
         return _PLAIN
-    return _PLAIN._replace(is_synchronised=traits.is_synchronised(op, training), statistics=(3, 4))
+    return _PLAIN._replace(meeting=_meeting(op, training), statistics=(3, 4))
 
 
-_PLAIN = Facts(False, False, False, False, ())
+_PLAIN = Facts(False, False, False, None, ())
 
 
 def expand(call: Call) -> Sequence[Call]:
