@@ -83,6 +83,7 @@ class Membership:
     def before_update(self, batch_size: float) -> None:
         """Makes sure that the update can run to its end: the gradients are sound, and the optimizer has its state."""
         fitting, engine = self.fitting, self._session.engine
+        engine.postponed.flush()
         recovery.record.is_meeting = False
         with engine.lock:
             if engine.meetings.early:

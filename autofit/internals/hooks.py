@@ -38,6 +38,13 @@ _WRITERS = {
 }
 
 
+_READERS = (
+    *(f"MXNDArray{name}" for name in ("SyncCopyToCPU", "Save", "SaveRawBytes", "GetData", "ToDLPack")),
+    *(f"MXNDArray{name}GradState" for name in ("Get", "Set")),
+    *(f"MXKVStore{name}{ex}" for name in ("Push", "PushPull") for ex in ("", "Ex")),
+)
+
+
 class _Heads(list):
     """Arrays on their way to the C function, whose handles have not been asked for."""
 
@@ -171,6 +178,29 @@ def listening(listener: Listener) -> Iterator[None]:
         (_LIB, "MXNDArrayToDLPack", _after(functools.partial(writing, 0))),
         *((_LIB, name, _after(lambda *_: listener.before_seed())) for name in ("MXRandomSeed", "MXRandomSeedContext")),
         *((_LIB, name, _after(functools.partial(writing, at))) for name, at in _WRITERS.items() if hasattr(_LIB, name)),
+    ]
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patched(*patch))
+        yield
+
+
+@contextlib.contextmanager
+def before_using_arrays(action: Callable[[Iterable[str] | None], None]) -> Iterator[None]:
+    """Calls `action` before anything can depend on a real array's contents, with the devices where they are known."""
+
+    def invoking(handle: int, arrays: Any, keys: Any, values: Any, out: Any, *flags: bool) -> None:
+        used = (*arrays, *([out] if isinstance(out, NDArray) else out or ()))
+        action([str(each.context) for each in used if isinstance(each, NDArray)])
+
+    def asking(original: Original, param: Parameter, *args: Any, **options: Any) -> Any:
+        action(None)
+        return original(param, *args, **options)
+
+    patches = [
+        (register, "_imperative_invoke", _after(invoking)),
+        *((Parameter, name, _through(asking)) for name in ("grad", "list_grad", "zero_grad", "_init_grad")),
+        *((_LIB, name, _after(lambda *_: action(None))) for name in {*_READERS, *_WRITERS} if hasattr(_LIB, name)),
     ]
     with contextlib.ExitStack() as stack:
         for patch in patches:

@@ -31,7 +31,8 @@ def run(runner: Runner, backward: Backward) -> None:
         return _left_to_mxnet(request, heads)
     if request.create_graph:
         return _with_a_graph(runner, request, heads)
-    is_own = threading.current_thread() is not threading.main_thread()
+    threads = {call.thread for call in backward.calls}
+    is_own = threading.current_thread() is not threading.main_thread() and threads == {threading.get_ident()}
     fits = not any(head.is_planned for head in heads) and runner.as_written.flush(heads, is_final=True, own_only=is_own)
     meetings = runner.meetings.of(backward.calls)
     if not fits and any(meeting.has_begun_backward for meeting in meetings):

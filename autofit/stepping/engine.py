@@ -26,6 +26,7 @@ from ..tracing.threads import untraced
 from ..tracing.writes import preserve
 from . import backward, barriers, explanations
 from .context import Context
+from .postponing import Postponed
 from .runner import Runner
 from .work import Backward
 
@@ -40,7 +41,8 @@ class Engine:
         self._runner = Runner(context)
         self.calls = 0  # of outermost blocks
         self.as_written, self.planned = self._runner.as_written, self._runner.planned
-        self.meetings = self._runner.meetings
+        self.meetings, self.postponed = self._runner.meetings, Postponed(self._backward, lambda: self.lock)
+        self._runner.catch_up = self.postponed.flush
         self._unsettled: list[tuple[int, str]] = []  # blocks called since the last step ended, and on which device
         self._was_seeded = False
         self._standings: dict[str, int] = {}
@@ -59,7 +61,7 @@ class Engine:
         tape, device = self.tape, computing_device(device)
         if invocation.recording:
             recovery.begin_training_call()
-        with self._runner.working():
+        with self._runner.working([device]):
             native.workspaces(self.context.books.account(device).ctx)
             calls = [*tape.run, *tape.pending]
             is_recording = any(tensor.in_graph and tensor.is_named for call in calls for tensor in call.living_outputs)
@@ -102,7 +104,7 @@ class Engine:
     def end_call(self) -> None:
         """Each thread has its own random generators and workspaces, so a worker runs its own calls."""
         if self.tape.pending and threading.current_thread() is not threading.main_thread():
-            with self._runner.working():
+            with self._runner.working(()):
                 self.as_written.flush(own_only=True)
 
     def noted(self, call: Call) -> None:
@@ -158,9 +160,13 @@ class Engine:
         return barriers.run(self._runner, op, run, inputs)
 
     def backward(self, request: BackwardRequest, heads: Sequence[Tensor]) -> None:
-        context = self.context
         head_grads = [each if each is None else graphs.twin(each) for each in request.head_grads]
-        asked = Backward(request._replace(head_grads=head_grads), heads)
+        self.postponed.backward(Backward(request._replace(head_grads=head_grads), heads))
+        if self.meetings.early:
+            self.meetings.wait_for_other_threads()
+
+    def _backward(self, asked: Backward) -> None:
+        context, request = self.context, asked.request
         try:
             asked.refuse_if_cleared()  # which leaves the gradients as they are
             with contextlib.nullcontext() if request.variables else recovery.gradient_at_stake():
@@ -174,8 +180,6 @@ class Engine:
                     self._end_step()
             context.cause = None
             self.meetings.announce()
-        if self.meetings.early:
-            self.meetings.wait_for_other_threads()
 
     # The end of a step
 
@@ -198,6 +202,7 @@ class Engine:
             self._end_step()
 
     def before_waiting(self) -> None:
+        self.postponed.flush()
         if self.tape.pending or self.tape.may_have_run:
             with self._runner.working():
                 if self.as_written.flush():

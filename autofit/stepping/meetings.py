@@ -14,7 +14,7 @@ from typing import Iterable
 from ..graph import traits
 from ..tracing.tape import Call, State
 from ..tracing.templates import expand, facts_of
-from .work import Backward
+from .work import Backward, as_one
 
 _PATIENCE = 30  # seconds for which a thread waits for the other devices' threads
 
@@ -89,9 +89,7 @@ class Meetings:
         if not all(meeting.is_complete and calls.issuperset(meeting.calls) for meeting in self.of(calls)):
             return None
         passes, self.early = self.early, []
-        head_grads = [gradient for each in passes for gradient in each.request.head_grads]
-        heads = [head for each in passes for head in each.heads]
-        return Backward(backward.request._replace(head_grads=head_grads), heads)
+        return as_one(passes)
 
     def announce(self) -> None:
         with self._changed:

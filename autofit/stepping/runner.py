@@ -31,6 +31,7 @@ class Runner:
         self.as_written = AsWritten(context, functools.partial(protect, self.tape))
         self.planned = Planned(context, functools.partial(protect, self.tape))
         self.meetings = Meetings()
+        self.catch_up: Callable[[Sequence[str] | None], None] = lambda _: None  # runs postponed backward passes
         self._failures_seen = recovery.record.count
 
     @property
@@ -39,7 +40,9 @@ class Runner:
         return self._failures_seen != recovery.record.count
 
     @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
+    def working(self, devices: Sequence[str] | None = None) -> Iterator[None]:
+        """On these devices, or on any."""
+        self.catch_up(devices)
         # The script may have left the scope in which its calls had scalars.
         shapes = mx.np_shape() if self.tape.numpy_style and not mx.is_np_shape() else contextlib.nullcontext()
         with self.lock, untraced(), shapes:

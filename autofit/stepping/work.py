@@ -46,6 +46,14 @@ class Backward:
             )
 
 
+def as_one(passes: Sequence[Backward]) -> Backward:
+    """Of passes that share nothing."""
+    head_grads = [gradient for each in passes for gradient in each.request.head_grads]
+    return Backward(
+        passes[-1].request._replace(head_grads=head_grads), [head for each in passes for head in each.heads]
+    )
+
+
 @dataclass
 class Work:
     snapshot: Snapshot
