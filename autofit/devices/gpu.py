@@ -28,6 +28,7 @@ from .base import Device, Meter
 _POLL_SECONDS = 0.001
 _SLAB = 2 * MIB  # the driver cuts small blocks from slabs of this size, and counts only the slabs
 _PROBE = 4 * _SLAB
+_NOTABLE_SHARE = 0.02  # of the card
 _DRIFT = 8 * _SLAB  # of the free memory, from one step to the next
 
 
@@ -66,6 +67,7 @@ class Gpu(Device):
         self._ctx = ctx
         self._has_pool = False
         self._last_look: _Look | None = None
+        self._last_review: _Look | None = None
 
     @cached_property
     def _card(self) -> nvidia.Card | None:
@@ -104,15 +106,22 @@ class Gpu(Device):
         by_nvml = self._card.memory() if self._card else None
         return max(0, min(free, by_nvml.free if by_nvml else free) - nvidia.pool_reserve(total))
 
+    def rough_room(self) -> int:
+        """While the free memory stays as it is, so does the room, and the pool is left alone."""
+        (free, total), last = self._memory(), self._last_review
+        if last is None or abs(free - last.free) > _NOTABLE_SHARE * total:
+            last = self._last_review = _Look(free, self.room())
+        return last.room
+
     def grants(self, nbytes: int) -> bool:
         """Idle blocks read as taken, and emptying the pool at every step would undo its purpose.
 
-        So the room found by emptying it stands, until the card has less free than it had just before that.
+        So the room found by emptying it stands, less whatever the free memory has fallen by since just before that.
         """
         (free, total), last = self._memory(), self._last_look
         if nbytes <= free - nvidia.pool_reserve(total):
             return True
-        if last is None or nbytes > last.room or free < last.free - _DRIFT:
+        if last is None or nbytes > last.room - max(0, last.free - _DRIFT - free):
             last = self._last_look = _Look(free, self.room())
         return nbytes <= last.room
 

@@ -11,6 +11,7 @@ import numpy as np
 from mxnet.gluon import Parameter, Trainer
 from mxnet.ndarray import NDArray
 
+from . import stores
 from .blocks import arrays_on
 
 
@@ -54,28 +55,27 @@ class TrainerBytes(NamedTuple):
 
 
 def updater_on(trainer: Trainer, ctx: mx.Context) -> Any:
-    """None if a store does the updates, or may yet turn out to."""
-    if trainer._kv_initialized:
-        is_stores = trainer._update_on_kvstore
-    else:
-        is_stores = len(trainer._contexts) > 1 or "dist" in str(trainer._kvstore_params["kvstore"])
-    return trainer._updaters[trainer._contexts.index(ctx)] if ctx in trainer._contexts and not is_stores else None
+    """None if a store does the updates."""
+    is_own = ctx in trainer._contexts and not stores.store_of(trainer).updates
+    return trainer._updaters[trainer._contexts.index(ctx)] if is_own else None
 
 
 def trainer_bytes(trainer: Trainer, ctx: mx.Context, allocated: Callable[[int], int]) -> TrainerBytes:
-    """What the trainer holds on a device."""
-    weights = _trained_weights(trainer, ctx)
+    """What the trainer and its store hold on a device."""
+    weights, store = _trained_weights(trainer, ctx), stores.store_of(trainer)
     if not weights:
         return TrainerBytes()
-    padded = [
-        (allocated(math.prod(data.shape) * (width := np.dtype(data.dtype).itemsize)) // width, data.dtype)
-        for data in weights.values()
-    ]
-    update = state_bytes(trainer._optimizer, [max(padded, key=lambda each: each[0])])
-    total = 0 if hasattr(updater_on(trainer, ctx), "put_away") else state_bytes(trainer._optimizer, padded)
-    if len(trainer._contexts) > 1 or trainer._distributed:
-        # A store keeps its own copy of each weight, and a buffer in which it merges the gradients.
-        total += 2 * sum(math.prod(data.shape) * np.dtype(data.dtype).itemsize for data in weights.values())
+    padded = {
+        index: (allocated(math.prod(data.shape) * (width := np.dtype(data.dtype).itemsize)) // width, data.dtype)
+        for index, data in weights.items()
+    }
+    merged = {index: padded[index] for index in stores.merged_on(trainer, ctx).intersection(padded)}
+    update = state_bytes(trainer._optimizer, [max(padded.values(), key=lambda each: each[0])])
+    is_elsewhere = hasattr(updater_on(trainer, ctx), "put_away") or (store.updates and store.is_remote)
+    total = 0 if is_elsewhere else state_bytes(trainer._optimizer, (merged if store.updates else padded).values())
+    # The books count a row-sparse weight's copy with the weight.
+    dense = (size * np.dtype(dtype).itemsize for at, (size, dtype) in merged.items() if weights[at].stype == "default")
+    total += stores.copies_where_merged(trainer) * sum(dense)
     updated = trainer._kv_initialized and (trainer._update_on_kvstore or trainer._updaters[0].states)
     return TrainerBytes(total, 0, update) if updated else TrainerBytes(0, total, update)
 

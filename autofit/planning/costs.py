@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Mapping, Sequence
 
 from ..graph.graph import Graph
 from ..graph.memory import Backend, work
+from ..graph.memory.backend import SLAB
 from ..graph.nodes import Node
 from .program import Action, Program, Step
 
@@ -16,12 +17,14 @@ _PASSES = {Action.FORWARD: (1, 0), Action.RECORD: (1, 0), Action.BACKWARD: (0, 1
 _FOR_EACH_OPERATOR = {False: 1.2e6, True: 1.2e8}
 _FOR_EACH_BYTE_MOVED = {False: 30, True: 300}
 _FOR_EACH_BYTE_OF_WEIGHTS = 5
-_FOR_EACH_BLOCK_REFILLED = 1.5e9  # cudaFree and cudaMalloc, half a millisecond
+_FOR_EACH_SLAB_REFILLED = 1.5e9  # cudaFree and cudaMalloc, half a millisecond
 
 
 def _forward(nodes: Sequence[Node], backend: Backend) -> float:
     weights = sum(value.nbytes for node in nodes for value in node.inputs if value.name)
-    return sum(map(work, nodes)) + len(nodes) * _FOR_EACH_OPERATOR[backend.gpu] + weights * _FOR_EACH_BYTE_OF_WEIGHTS
+    # A fused RNN starts kernels for each time step, however few its rows.
+    starts = len(nodes) + sum(node.inputs[0].shape[0] for node in nodes if node.op.name == "RNN" and backend.gpu)
+    return sum(map(work, nodes)) + starts * _FOR_EACH_OPERATOR[backend.gpu] + weights * _FOR_EACH_BYTE_OF_WEIGHTS
 
 
 def of_step(step: Step, backend: Backend) -> float:
@@ -33,9 +36,10 @@ def of_moving(nbytes: int, backend: Backend) -> float:
     return nbytes * _FOR_EACH_BYTE_MOVED[backend.gpu]
 
 
-def of_refilling(program: Program, blocks: int) -> float:
-    """Of a pool that is too small, and is emptied about twice for each part."""
-    return 2 * max(len(stage.sizes or "1") for stage in program.stages) * blocks * _FOR_EACH_BLOCK_REFILLED
+def of_refilling(program: Program, blocks: Mapping[int, int]) -> float:
+    """Of a pool that is too small, and is emptied about twice for each part. Small blocks share the driver's slabs."""
+    slabs = sum(count * min(1, size / SLAB) for size, count in blocks.items())
+    return 2 * max(len(stage.sizes or "1") for stage in program.stages) * slabs * _FOR_EACH_SLAB_REFILLED
 
 
 def of_plain_gluon(graph: Graph, backend: Backend) -> float:

@@ -45,6 +45,7 @@ class Request:
     micro_batches: Mapping[int, int] = field(default_factory=dict)  # fixed sizes, by the rows of their batch
     may_lower: bool = False  # a fixed size that does not fit
     may_offload: bool = True
+    equal_parts: bool = False
     pool_room: int | None = None  # what a card's pool may hold without being emptied
 
 
@@ -68,7 +69,7 @@ class Planner:
         if request.pool_room is None or request.micro_batches or not self._fits(program):
             return program
         leaner, blocks = program, pooling.blocks_of(program)
-        most_cost = program.demand.cost + costs.of_refilling(program, sum(blocks.values()))
+        most_cost = program.demand.cost + costs.of_refilling(program, blocks)
         if program.need <= _WITH_ROOM_TO_SPARE * request.room:
             most_cost = max(most_cost, 2 * program.demand.cost)
         for tries_left in range(_QUIETER_TRIES, -1, -1):
@@ -76,8 +77,9 @@ class Planner:
                 return leaner
             if not tries_left:
                 break
-            room = leaner.need * request.pool_room // pooled
-            leaner = Planner(self._graph, self._rows, replace(request, room=room))._cheapest()
+            is_unequal = leaner is program and any(len(set(stage.sizes or ())) > 1 for stage in program.stages)
+            room = request.room if is_unequal else leaner.need * request.pool_room // pooled
+            leaner = Planner(self._graph, self._rows, replace(request, room=room, equal_parts=True))._cheapest()
             if (
                 leaner.need > room
                 or leaner.demand.cost > most_cost
@@ -209,6 +211,8 @@ class Planner:
         if is_fixed and (self._fits(best := attempt(longest)) or len({each.count for each in splits.values()}) == 1):
             return best
         candidates = sorted({-(-longest // parts) for parts in range(2, min(most_parts or longest, longest) + 1)})
+        if request.equal_parts and len(divisors := [size for size in candidates if longest % size == 0]) > 2:
+            candidates = divisors
         size, best = _largest_that_fits(candidates or [longest], attempt, request.room)
         # On a card, each further size costs a search for algorithms, and blocks that the pool cannot reuse.
         divisor = next(each for each in range(size, 0, -1) if longest % each == 0)

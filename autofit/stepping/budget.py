@@ -135,10 +135,10 @@ class Books:
     def _stored(self, account: Account, inputs: Iterable[Tensor]) -> tuple[int, int]:
         """The bytes of those tensors, and of all others that have data. Views of one array count once."""
         sizes: dict[int, int] = {}
-        for tensor in self._tape.stored:
-            if computing_device(tensor.spec.device) == account.name and (
-                tensor.param is None or tensor.rewritten is not None
-            ):
+        stored = [each for each in self._tape.stored if computing_device(each.spec.device) == account.name]
+        weights = {tensor.storage for tensor in stored if tensor.param is not None and tensor.rewritten is None}
+        for tensor in stored:
+            if tensor.storage not in weights:
                 size = tensor.spec.nbytes if tensor.spec.stype == "default" else nbytes([tensor.array])
                 sizes[tensor.storage] = max(sizes.get(tensor.storage, 0), account.backend.allocated(size))
         read = sum(sizes.pop(tensor.storage, 0) for tensor in inputs if tensor.param is None)

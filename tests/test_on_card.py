@@ -1,0 +1,238 @@
+"""Training on simulated cards that autofit is not told the size of, against plain Gluon on a large one."""
+
+import functools
+import warnings
+from typing import NamedTuple
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet import autograd, gluon, nd
+from mxnet.gluon import nn
+from mxnet.gluon.model_zoo import vision
+
+import autofit
+from autofit.sizes import MIB
+from tests.execution.test_check import FAULTY, WORDS, name_of, run
+from tests.planning.test_layer_by_layer import smooth
+from tests.support import card, nets
+
+FIXED_MIB = 326  # CUDA's context, and the libraries' handles
+VALUELESS = {"SIMGPU_VALUES_MIB": 0.01}
+LARGE = 16_000
+
+
+def card_with(room):
+    """In MiB. The pool leaves a twentieth alone."""
+    return int((room / MIB + FIXED_MIB) / 0.95)
+
+
+class Steps(NamedTuple):
+    plans: list
+    allocations: list
+    figures: card.Figures
+
+
+def zoo_steps(name, mode, is_fitted, batches):
+    """A negative batch is validation's."""
+    warnings.filterwarnings("ignore", "To keep BatchNorm exact")
+    with mx.gpu():
+        net = nets.ready(lambda: vision.get_model(name), mode)
+        trainer = autofit.Trainer(net, "nag") if is_fitted else gluon.Trainer(net.collect_params(), "nag")
+        plans, allocations = [], []
+        for rows in batches:
+            before, x = card.read().allocations, nd.zeros((abs(rows), 3, 224, 224))
+            if rows > 0:
+                nets.backward(net, x, nd.zeros(rows))
+                trainer.step(rows)
+            else:
+                net(x).asnumpy()
+            del x
+            nd.waitall()
+            plans.append(getattr(trainer, "plan", None))
+            allocations.append(card.read().allocations - before)
+    return Steps(plans, allocations, card.read())
+
+
+@functools.lru_cache(maxsize=None)
+def plain_figures(name, mode, pool="Naive"):
+    env = {**VALUELESS, "MXNET_GPU_MEM_POOL_TYPE": pool}
+    return card.on_card(zoo_steps, name, mode, False, [64, 64], mib=LARGE, env=env).figures
+
+
+def fitted_steps(name, mode, share, batches, pool="Naive", env=()):
+    mib = card_with(share * (plain_figures(name, mode, pool).peak - FIXED_MIB * MIB))
+    env = {**VALUELESS, "MXNET_GPU_MEM_POOL_TYPE": pool, **dict(env)}
+    return card.on_card(zoo_steps, name, mode, True, batches, mib=mib, env=env)
+
+
+@pytest.mark.parametrize("mode", ["imperative", "static"])
+def test_what_plain_gluon_can_train_stays_whole_after_validation_and_a_short_batch(mode):
+    plans, _, figures = fitted_steps("resnet18_v1", mode, 1.0, [64, 64, 23, -64, -17, 64, 64])
+    assert {plan.reason for plan in plans} == {"the whole batch fits"} and not figures.refusals
+
+
+@pytest.mark.parametrize("pool, container", [("Naive", 0), ("Round", 1)])
+def test_validation_leaves_a_plan_its_room(pool, container):
+    env = {"SIMGPU_CONTAINER": container}
+    plans, _, figures = fitted_steps("resnet18_v1", "static", 0.6, [64, -64, -64, 64], pool, env)
+    assert plans[0] == plans[-1] and plans[0].recompute and plans[0].is_exact and not figures.refusals
+
+
+@pytest.mark.parametrize("name, share", [("squeezenet1.1", 0.5), ("resnet18_v1", 0.3)])
+def test_a_steady_step_leaves_the_driver_alone(name, share):
+    """The engine's threads race, and a new overlap costs a block once. A pool that is emptied costs hundreds."""
+    plans, allocations, figures = fitted_steps(name, "static", share, [64] * 8)
+    assert len(plans[-1].sizes) > 1 and min(allocations[3:]) == 0 and sum(allocations[3:]) < 30
+    assert figures.searches <= 2 * plain_figures(name, "static").searches and not figures.refusals
+
+
+def test_a_workspace_that_jumps_at_a_size_that_no_trial_has_run():
+    plans, _, figures = fitted_steps("resnet18_v1", "static", 0.8, [8, 64, 64], env={"SIMGPU_FAST_FROM_ROWS": 20})
+    assert plans[-1].is_exact and not figures.refusals
+
+
+def with_a_neighbour():
+    with mx.gpu():
+        net, x, y = nets.ready(vision.squeezenet1_1, "hybrid"), nd.zeros((64, 3, 224, 224)), nd.zeros(64)
+        trainer, parts = autofit.Trainer(net, "sgd"), []
+        for step in range(24):
+            if step in (2, 4):
+                nd.waitall()
+                mx.gpu().empty_cache()
+                card.others_hold(card.read().free // 2 * (step == 2))
+            nets.backward(net, x, y)
+            trainer.step(64)
+            parts.append(len(trainer.plan.sizes))
+    return parts, card.read().refusals
+
+
+def test_a_neighbour_takes_half_of_the_free_memory_and_gives_it_back():
+    mib = card_with(plain_figures("squeezenet1.1", "hybrid").peak - FIXED_MIB * MIB)
+    parts, refusals = card.on_card(with_a_neighbour, mib=mib, env=VALUELESS)
+    assert parts[0] == parts[1] == parts[-1] < parts[2] and not refusals
+
+
+def resnet():
+    net = vision.ResNetV1(vision.BasicBlockV1, [3, 3, 3], [8, 8, 16, 32], classes=10, thumbnail=True)
+    return smooth(net), nets.numbers(32, 3, 32, 32), nets.labels(10, 32)
+
+
+def word_model():
+    net = nets.stack(nn.Embedding(2000, 32), gluon.rnn.LSTM(32, 2, "NTC"), nn.Dense(2000, flatten=False))
+    return net, nets.labels(2000, 64, 12), nets.labels(2000, 64, 12, seed=1)
+
+
+def gradient_in(precision, build, options, factor=1):
+    """Also whether the step has changed the weights, and the plan."""
+    from mxnet.contrib import amp
+
+    warnings.simplefilter("error", autofit.AutofitWarning)
+    warnings.filterwarnings("ignore", "To keep BatchNorm exact")
+    if precision == "amp":
+        amp.init()
+    with mx.gpu():
+        net, x, y = build()
+        nets.ready(lambda: net, "hybrid", x[:2])
+        if precision == "float16":
+            net.cast("float16")
+            x = x.astype("float16") if x.ndim == 4 else x
+        settings = "sgd", {"learning_rate": 0.1, "multi_precision": True}
+        trainer = (
+            gluon.Trainer(net.collect_params(), *settings)
+            if options is None
+            else autofit.Trainer(net, *settings, **options)
+        )
+        if precision == "amp":
+            amp.init_trainer(trainer)
+            trainer._amp_loss_scaler._loss_scale = trainer._amp_loss_scaler._next_loss_scale = 16
+        before = [param.data().asnumpy() for param in nets.trained(net)]
+        with autograd.record():
+            loss = nets.cross_entropy(net(x).astype("float32"), y) * nd.array([1] * (len(x) - 1) + [factor])
+            if precision == "amp":
+                with amp.scale_loss(loss, trainer) as loss:
+                    pass
+        loss.backward()
+        found = nets.gradient(net).astype(float) / (16 if precision == "amp" else 1)
+        trainer.step(len(x))
+        has_moved = not all(np.array_equal(a, b.data().asnumpy()) for a, b in zip(before, nets.trained(net)))
+    return found, has_moved, getattr(trainer, "plan", None)
+
+
+@functools.lru_cache(maxsize=None)
+def plain_gradient(precision, build):
+    return card.on_card(gradient_in, precision, build, None)[0]
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16", "amp"])
+@pytest.mark.parametrize("build, options", [(resnet, {"memory_limit": "16MiB"}), (word_model, {"micro_batch": 1})])
+def test_each_precision_is_as_near_to_float32_as_plain_gluon(precision, build, options):
+    want = plain_gradient("float32", build)
+    got, has_moved, plan = card.on_card(gradient_in, precision, build, options)
+    assert has_moved and plan.is_exact and (plan.recompute or len(plan.sizes) == 64)
+    assert nets.error(got, want) < max(1e-4, 1.5 * nets.error(plain_gradient(precision, build), want))
+
+
+def test_an_overflow_in_one_part_skips_the_step():
+    _, has_moved, plan = card.on_card(gradient_in, "amp", word_model, {"micro_batch": 16}, 1e9)
+    assert not has_moved and len(plan.sizes) == 4
+
+
+TF32 = {"SIMGPU_NOISE": 3e-4}
+
+
+def test_noise_like_tf32s_is_no_fault():
+    got, *_ = card.on_card(gradient_in, "float32", resnet, {"memory_limit": "16MiB"}, env=TF32)
+    noisy, want = card.on_card(gradient_in, "float32", resnet, None, env=TF32)[0], plain_gradient("float32", resnet)
+    assert 1e-4 < nets.error(got, want) < 3 * nets.error(noisy, want)
+
+
+def with_a_fault(fault):
+    """The errors of MXNet's own adding and of autofit's, and the parameters that it has named."""
+    with mx.gpu():
+        words = WORDS.as_in_context(mx.gpu())
+        net, adding, plain = (
+            nets.ready(lambda: nets.stack(FAULTY[fault](), nn.Dense(8)), "imperative", words) for _ in range(3)
+        )
+        adding.collect_params().setattr("grad_req", "add")
+        want, added = run(plain, words), [run(adding, part) for part in words.split(3, axis=0)][-1]
+        with autofit.Trainer(net, "sgd", micro_batch=2), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", autofit.AutofitWarning)
+            got = run(net, words)
+    named = [name for name in net.collect_params() if any(name in str(each.message) for each in caught)]
+    return nets.error(added, want), nets.error(got, want), named == [name_of(net[0])]
+
+
+@pytest.mark.parametrize("fault", ["clip", "mean", "amp_cast", "function"])  # the card computes no sparse operator
+def test_a_fault_is_still_caught_under_that_noise(fault):
+    plain_error, error, is_named = card.on_card(with_a_fault, fault, env=TF32)
+    assert error < 2e-3 and is_named == (plain_error > 2e-3)
+
+
+def running_variance(options):
+    with mx.gpu():
+        net = nets.ready(lambda: nets.stack(nn.Dense(6), nn.BatchNorm(), nn.Dense(4)))
+        _trainer = options and autofit.Trainer(net, "sgd", **options)
+        nets.backward(net, nets.numbers(7, 5), nets.labels(4, 7))
+    return net[1].running_var.data(mx.gpu()).asnumpy()
+
+
+@pytest.mark.parametrize("micro_batch", [1, 3])
+def test_a_part_with_one_value_for_a_channel_leaves_the_running_variance_right(micro_batch):
+    got = card.on_card(running_variance, {"micro_batch": micro_batch, "batchnorm": "per_micro_batch"})
+    assert nets.error(got, card.on_card(running_variance, None)) < 1e-5
+
+
+def with_too_many_elements():
+    with mx.gpu():
+        net = nets.ready(lambda: nn.Dense(1 << 16, in_units=1))
+        trainer = autofit.Trainer(net, "sgd")
+        with autograd.record():
+            loss = net(nd.zeros((1 << 15, 1))).sum(axis=1)
+        loss.backward()
+    return trainer.plan
+
+
+def test_an_array_that_mxnet_cannot_index_is_split_although_it_would_fit():
+    plan = card.on_card(with_too_many_elements, mib=40_000, env=VALUELESS)
+    assert len(plan.sizes) == 2 and "more elements than MXNet can index" in plan.reason
