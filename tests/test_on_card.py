@@ -1,5 +1,6 @@
 """Training on simulated cards that autofit is not told the size of, against plain Gluon on a large one."""
 
+import concurrent.futures
 import functools
 import warnings
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from mxnet.gluon import nn
 from mxnet.gluon.model_zoo import vision
 
 import autofit
+from autofit import session
 from autofit.sizes import MIB
 from tests.execution.test_check import FAULTY, WORDS, name_of, run
 from tests.planning.test_layer_by_layer import smooth
@@ -236,3 +238,20 @@ def with_too_many_elements():
 def test_an_array_that_mxnet_cannot_index_is_split_although_it_would_fit():
     plan = card.on_card(with_too_many_elements, mib=40_000, env=VALUELESS)
     assert len(plan.sizes) == 2 and "more elements than MXNet can index" in plan.reason
+
+
+def held_after_a_read_on(another_thread):
+    with mx.gpu():
+        net = nets.ready(nets.conv, "hybrid")
+        with autofit.enable():
+            read = net(nd.zeros((64, 3, 96, 96))).asnumpy
+            with concurrent.futures.ThreadPoolExecutor(1) as threads:
+                threads.submit(read).result() if another_thread else read()
+            session.running().context.books.shed()
+        mx.gpu().empty_cache()
+    return card.read().held
+
+
+def test_a_thread_that_only_reads_leaves_no_workspace_behind():
+    there, here = (card.on_card(held_after_a_read_on, each, env=VALUELESS) for each in (True, False))
+    assert there <= here + 4 * MIB

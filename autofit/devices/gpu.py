@@ -117,11 +117,12 @@ class Gpu(Device):
         """Idle blocks read as taken, and emptying the pool at every step would undo its purpose.
 
         So the room found by emptying it stands, less whatever the free memory has fallen by since just before that.
+        If that has risen, someone else has emptied the pool, and the comparison no longer holds.
         """
         (free, total), last = self._memory(), self._last_look
         if nbytes <= free - nvidia.pool_reserve(total):
             return True
-        if last is None or nbytes > last.room - max(0, last.free - _DRIFT - free):
+        if last is None or free > last.free + _DRIFT or nbytes > last.room - max(0, last.free - _DRIFT - free):
             last = self._last_look = _Look(free, self.room())
         return nbytes <= last.room
 

@@ -74,7 +74,7 @@ class Value:
     def shape(self) -> Shape:
         return self.spec.shape
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return self.spec.nbytes
 

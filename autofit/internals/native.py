@@ -101,6 +101,12 @@ def workspaces(ctx: mx.Context) -> Workspaces:
     return known[key]
 
 
+def release_own_workspaces() -> None:
+    """The calling thread's. The engine must be idle."""
+    for each in vars(_this_thread).values():
+        each.clear(free=True)
+
+
 def is_sharing_workspace() -> bool:
     return _is_sharing
 

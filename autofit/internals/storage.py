@@ -6,6 +6,7 @@ time. A build that fails the probe in `layouts.py` goes without the lock.
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import gc
@@ -31,15 +32,21 @@ def _mutex() -> int | None:
     return layouts.singleton("Storage") + layouts.GPU_MUTEX_OFFSET if layouts.knows_pool_lock() else None
 
 
-def _without_python(calls: Iterator[int]) -> list[int]:
-    """Drains an iterator of C calls. Python code between them might free an array, and wait for the lock for ever."""
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        return list(calls)
+        yield
     finally:
         if was_enabled:
             gc.enable()
+
+
+def _without_python(calls: Iterator[int]) -> list[int]:
+    """Drains an iterator of C calls. Python code between them might free an array, and wait for the lock for ever."""
+    with without_collecting():
+        return list(calls)
 
 
 def empty_pool(ctx: mx.Context) -> None:

@@ -62,6 +62,7 @@ class Planner:
         self._may_recompute = request.recompute is not False and bool(graph.heads)
         self._must_recompute = request.recompute is True and bool(graph.heads)
         self._has_batchnorm = any(map(is_live, rows.splits))
+        self.tries = self._first_tier = 0
 
     def choose(self) -> Program:
         """If nothing fits, the leanest. On a card, a leaner one than need be where that spares the pool."""
@@ -79,7 +80,8 @@ class Planner:
                 break
             is_unequal = leaner is program and any(len(set(stage.sizes or ())) > 1 for stage in program.stages)
             room = request.room if is_unequal else leaner.need * request.pool_room // pooled
-            leaner = Planner(self._graph, self._rows, replace(request, room=room, equal_parts=True))._cheapest()
+            self._request = replace(request, room=room, equal_parts=True)
+            leaner = self._cheapest()
             if (
                 leaner.need > room
                 or leaner.demand.cost > most_cost
@@ -91,9 +93,10 @@ class Planner:
 
     def _cheapest(self) -> Program:
         tried: list[Program] = []
-        for tier in self._tiers():
+        for number, tier in itertools.islice(enumerate(self._tiers()), self._first_tier, None):
             found = list(filter(None, (way() for way in tier)))
             if fitting := list(filter(self._fits, found)):
+                self._first_tier = number  # in less room, the earlier ones would not fit either
                 return min(fitting, key=lambda program: program.demand.cost)
             tried += found
         return min(tried, key=lambda program: program.need)
@@ -158,6 +161,7 @@ class Planner:
         offloaded: float = 0.0,
     ) -> Program:
         """`offloaded` is the share of what crosses between stages that leaves the device, the earliest first."""
+        self.tries += 1
         splits = {node: split for node, split in splits.items() if len(sizes(split.count)) > 1}
         while True:
             stages: list[Stage] = []

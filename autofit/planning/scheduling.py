@@ -175,6 +175,12 @@ def schedule(graph: Graph, stages: Sequence[Stage], setting: Setting) -> Program
     return Program(graph, stages, steps, setting, demand, spilled)
 
 
+def rescheduled(program: Program, by_hand: AbstractSet[int | None]) -> Program:
+    """The same stages, once the check has said what is summed by hand."""
+    again = schedule(program.graph, program.stages, replace(program.setting, by_hand=by_hand))
+    return replace(again, is_layer_by_layer=program.is_layer_by_layer, splits_batchnorm=program.splits_batchnorm)
+
+
 def _add_up(
     graph: Graph, steps: Sequence[Step], setting: Setting, uses: collections.Counter[Value]
 ) -> tuple[Demand, int]:

@@ -259,7 +259,7 @@ class AsWritten:
 
     def _risk(self, forecast: Forecast) -> None:
         for share in forecast.shares:
-            self._context.risk(share.memory, share.need.total)
+            self._context.risk(share.device, share.budget, share.memory, share.need.total)
 
     def _publish(self, forecast: Forecast, calls: Sequence[Call], quietly: bool) -> None:
         for invocation, found in zip(_invocations(calls), forecast.plans):

@@ -28,7 +28,7 @@ def expose(runner: Runner, tensor: Tensor) -> NDArray:
                 "computed. Pass it as an input, or keep it in an attribute of the Function."
             )
         return tensor.array
-    with runner.working():
+    with runner.working(), runner.leaving_no_workspace():
         if tensor.is_planned:
             if tensor.data is None:
                 runner.take_back()

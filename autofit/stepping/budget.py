@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Iterable, NamedTuple
 
 import mxnet as mx
-from mxnet.gluon import Parameter
+from mxnet.gluon import Block, Parameter
 from mxnet.ndarray import NDArray
 
 from ..devices import recovery
@@ -81,6 +82,7 @@ class Books:
         self.defaults = Options()  # for blocks that no Trainer has named
         self.accounts: dict[str, Account] = {}
         self._standings: dict[str, Standing] = {}
+        self._noted: weakref.WeakSet[Block] = weakref.WeakSet()
         self._counted: tuple[int, int] | None = None
 
     def account(self, device: str) -> Account:
@@ -92,6 +94,12 @@ class Books:
         for account in list(self.accounts.values()):
             recovery.shed_caches(account.ctx, list(self._coverage.blocks))
             account.warm.clear()
+
+    def note_net(self, block: Block) -> None:
+        """All its weights count, also those that it never reads."""
+        if block not in self._noted:
+            self._noted.add(block)
+            self._tape.params.update(block.collect_params().values())
 
     def recount(self) -> None:
         self._counted = None

@@ -16,11 +16,12 @@ from ..graph.memory.workspaces import workspace
 from ..graph.nodes import Compiled, Node, Operator
 from ..graph.recipes import TRIFLE
 from ..internals.arrays import computing_device
+from ..internals.storage import without_collecting
 from ..options import Options
 from ..planning.plan import Plan
 from ..planning.planner import Planner, Request, is_live
 from ..planning.program import Program, Setting
-from ..planning.scheduling import schedule
+from ..planning.scheduling import rescheduled, schedule
 from ..planning.strategies import Whole
 from ..sizes import MIB
 from ..splitting.assignment import Assignment, assign_rows
@@ -168,13 +169,20 @@ class _Search:
             rows, size = next(iter(self.fixed.items()))
             raise explanations.batchnorm_forbids_micro_batch(size, rows)
         self._lacks_room_outside = ""
-        self._program = self._checked_program(account)
+        self._planner: Planner | None = None
+        with context.reporter.progress(self._progress), without_collecting():  # it would walk each tried graph
+            self._program = self._checked_program(account)
         self.excess = self._program.need - (budget.total - budget.taken - budget.fixed_margin)
         self.fits = self.excess <= 0
 
     @property
     def _has_batchnorm(self) -> bool:
         return any(map(is_live, self._rows.splits))
+
+    def _progress(self) -> str:
+        if (planner := self._planner) is None:
+            return "checking how MXNet adds up gradients"
+        return f"planning a step of {len(self._graph.nodes):,} operators, {planner.tries} plans tried"
 
     def _pool_room(self, backend: Backend) -> int | None:
         """The whole card's, since a limit counts only live arrays. The next batch comes before the last goes."""
@@ -200,7 +208,8 @@ class _Search:
         )
         is_leanest = False
         while True:
-            program = Planner(graph, self._rows, request).choose()
+            self._planner = Planner(graph, self._rows, request)
+            program, self._planner = self._planner.choose(), None
             if program.need > self._room and account.backend.gpu and not is_leanest:
                 is_leanest, backend = True, with_confined_workspace(account.backend, 0)
                 request = replace(request, setting=replace(request.setting, backend=backend))
@@ -219,6 +228,8 @@ class _Search:
             if by_hand <= request.setting.by_hand:
                 return program
             request = replace(request, setting=replace(request.setting, by_hand=by_hand | request.setting.by_hand))
+            if (checked := rescheduled(program, by_hand=request.setting.by_hand)).need <= self._room:
+                return checked
 
     def choice(self, circumstances: object, has_died: bool) -> Choice:
         program, budget, graph, batches = self._program, self._budget, self._graph, self._rows.batches

@@ -7,7 +7,7 @@ import functools
 import socket
 import weakref
 from dataclasses import replace
-from typing import Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import mxnet as mx
 from mxnet.gluon import Parameter
@@ -33,6 +33,7 @@ from ..tracing.tape import Invocation, Tape, Tensor
 from . import explanations
 from .budget import Books, Budget
 from .coverage import Coverage
+from .overruns import Overruns
 from .reporting import Reporter
 
 
@@ -53,11 +54,16 @@ class Context:
         self.version = 0  # moves whenever what has been decided may no longer hold
         self.cause: str | None = None  # of the next change of plan
         self.journal = contextlib.ExitStack()  # notes on disk of the tries that are under way
+        self.overruns = Overruns(self._note_overrun)
         self.spill = functools.lru_cache(maxsize=None)(Spill)
         self._memories: dict[tuple[object, ...], Memory] = {}
 
     def replan(self, cause: str | None = None) -> None:
         self.version, self.cause = self.version + 1, cause or self.cause
+
+    def _note_overrun(self, message: str) -> None:
+        self.replan()
+        self.reporter.warn("overrun", message)
 
     def options_of(self, invocations: Sequence[Invocation]) -> Options:
         """Of a graph: those of its first fitted net, and whatever any other demands."""
@@ -98,13 +104,16 @@ class Context:
     def room(self, account: Account, budget: Budget, memory: Memory, is_training: bool) -> int:
         """With what failures and deaths have taught."""
         ceilings = account.ceilings[is_training].nbytes, memory.fatal
-        return min([budget.room, *(each for each in ceilings if each is not None)])
+        room = budget.room - self.overruns.unforeseen[account.name]
+        return min([room, *(each for each in ceilings if each is not None)])
 
-    def risk(self, memory: Memory, need: int) -> None:
+    def risk(self, device: str, budget: Budget, memory: Memory, need: int) -> None:
         """If the process dies before the step is over, later ones stay under half of this need."""
         if need > memory.proven * 1.1:
             memory.proven = need
             self.journal.enter_context(memory.store.risking(need))
+            if len(self.books.accounts) == 1:  # CPU devices share the heap
+                self.overruns.measure(self.books.account(device), budget, need)
 
     def admit(self, account: Account, need: Need, budget: Budget, may_refuse: bool = True) -> bool:
         """Makes way for a step, and asks the device. False if that has less than thought, which lowers the budget."""
@@ -173,11 +182,12 @@ class Context:
 
     def measured_backend(self, account: Account, memory: Memory, nodes: Sequence[Node], room: int) -> Backend:
         """With cuDNN's workspaces from trials, which are remembered."""
-        found = {}
-        for node in filter(workspaces.is_tuned, nodes):
-            if (key := workspaces.key_of(node)) not in memory.workspaces and workspaces.trial_bytes(node) < room:
-                with contextlib.suppress(recovery.AllocationFailed):
-                    found[key] = memory.workspaces[key] = workspaces.measure(node, "write" * memory.is_training)
+        found: dict[str, Any] = {}
+        with self.reporter.progress(lambda: f"measuring cuDNN's workspaces, {len(found)} done"):
+            for node in filter(workspaces.is_tuned, nodes):
+                if (key := workspaces.key_of(node)) not in memory.workspaces and workspaces.trial_bytes(node) < room:
+                    with contextlib.suppress(recovery.AllocationFailed):
+                        found[key] = memory.workspaces[key] = workspaces.measure(node, "write" * memory.is_training)
         if found:
             memory.store.remember(found)
             self.books.shed()

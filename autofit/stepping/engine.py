@@ -62,6 +62,7 @@ class Engine:
         if invocation.recording:
             recovery.begin_training_call()
         with self._runner.working([device]):
+            self.context.books.note_net(block)
             native.workspaces(self.context.books.account(device).ctx)
             calls = [*tape.run, *tape.pending]
             is_recording = any(tensor.in_graph and tensor.is_named for call in calls for tensor in call.living_outputs)
@@ -135,7 +136,7 @@ class Engine:
         if recovery.is_an_operators_thread():
             return self.expose(tensor).asnumpy()
         self.meetings.wait_for_other_threads()
-        with self._runner.working():
+        with self._runner.working(), self._runner.leaving_no_workspace():
             if not tensor.is_planned:
                 found: list[np.ndarray] = []
                 if self.as_written.flush() and self._runner.succeeds(lambda: found.append(tensor.array.asnumpy())):
@@ -171,7 +172,7 @@ class Engine:
             asked.refuse_if_cleared()  # which leaves the gradients as they are
             with contextlib.nullcontext() if request.variables else recovery.gradient_at_stake():
                 recovery.refuse_if_unanswered()
-                with self._runner.working():
+                with self._runner.working(), context.overruns.while_the_script_waits():
                     backward.run(self._runner, asked)
         finally:
             casts.forget_casts()

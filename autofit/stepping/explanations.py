@@ -153,6 +153,13 @@ def exceeded(program: Program, budget: Budget) -> str:
     )
 
 
+def overrun(peak: int, need: int, used: int, budget: Budget) -> str:
+    return (
+        f"The budget of {size(budget.total)} was exceeded by {size(peak - budget.total)}: forward and backward took "
+        f"{size(used)} where {size(need)} was expected, beside {_standing(budget)}. Later steps allow for that."
+    )
+
+
 def live_batchnorm(micro_batch: int, batch: int, is_fixed: bool, budget: Budget, whole: int) -> str:
     remedy = f"Leave {_name('micro_batch')} out" if is_fixed else more_memory(budget, whole)
     return (

@@ -97,9 +97,13 @@ class Planned:
         plans = sorted(
             (number, share.devices[0], plan) for share in shares for number, plan in share.choice.plans.items()
         )
-        for number, device, plan in plans:
-            if work.graph.heads or not invocations[number].recording:
-                context.publish(invocations[number], plan, device, bool(work.graph.heads), quietly)
+        told = set()  # a step's other blocks, such as a teacher or a net's children, have the same plan
+        for number, device, plan in sorted(plans, key=lambda each: not invocations[each[0]].is_net):
+            invocation = invocations[number]
+            if work.graph.heads or not invocation.recording:
+                is_repeated = not invocation.is_net and device in told
+                context.publish(invocation, plan, device, bool(work.graph.heads), quietly or is_repeated)
+                told.add(device)
         for key, message in (each for share in shares for each in share.choice.warnings if not quietly):
             context.reporter.warn(key, message)
 
@@ -109,7 +113,7 @@ class Planned:
         snapshot = work.snapshot
         self._publish(work, shares)
         for share in shares:
-            self._context.risk(share.memory, share.need.total)
+            self._context.risk(share.devices[0], share.budget, share.memory, share.need.total)
             if (spill := self.spill(share.devices[0])).nbytes > _MOST_IDLE_PLACES * share.choice.program.spilled > 0:
                 spill.release()
         settings = [share.choice.program.setting for share in shares]

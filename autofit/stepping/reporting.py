@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import sys
+import threading
+import time
 import warnings
-from typing import Hashable, Mapping
+from typing import Callable, Hashable, Iterator, Mapping
 
 from ..errors import AutofitWarning
 from ..execution.check import Status
 from ..planning.plan import Plan
 
 logger = logging.getLogger("autofit")
+_PATIENCE, _BETWEEN_REPORTS = 2, 5  # seconds
 
 
 class _UnlessConfigured(logging.Handler):
@@ -56,6 +60,23 @@ class Reporter:
             or cause
         ):
             logger.info("autofit (%s, %s): %s%s", plan.net, where, plan.one_line(), f" ({cause})" if cause else "")
+
+    @contextlib.contextmanager
+    def progress(self, doing: Callable[[], str]) -> Iterator[None]:
+        """Says what is being done, every few seconds, once it has taken long."""
+        done, start = threading.Event(), time.monotonic()
+
+        def tell() -> None:
+            seconds = _PATIENCE
+            while not done.wait(seconds):
+                logger.info("autofit: %s (%.0f s)", doing(), time.monotonic() - start)
+                seconds = _BETWEEN_REPORTS
+
+        threading.Thread(target=tell, name="autofit-progress", daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
 
     def warn(self, key: Hashable, message: str) -> None:
         if self._is_new(key):

@@ -12,10 +12,10 @@ from mxnet.ndarray import NDArray
 
 from ..devices import recovery
 from ..devices.recovery import AllocationFailed
-from ..internals import casts, invoking
+from ..internals import casts, invoking, native
 from ..tracing.tape import Tensor
 from ..tracing.templates import expand, facts_of
-from ..tracing.threads import untraced
+from ..tracing.threads import thread, untraced
 from ..tracing.writes import protect
 from .as_written import AsWritten
 from .context import Context
@@ -56,6 +56,15 @@ class Runner:
                 mx.autograd.set_recording(was_recording)
                 mx.autograd.set_training(was_training)
                 self._failures_seen = recovery.record.count
+
+    @contextlib.contextmanager
+    def leaving_no_workspace(self) -> Iterator[None]:
+        """For a thread that only reads, as GluonCV's metrics do. MXNet never frees the workspace of one that ends."""
+        is_visiting = thread.step < 0 and threading.current_thread() is not threading.main_thread()
+        yield
+        if is_visiting and not recovery.record.is_meeting:
+            recovery.wait()
+            native.release_own_workspaces()
 
     def take_back(self) -> None:
         tape, meetings = self.tape, self.meetings

@@ -172,7 +172,7 @@ class Tape:
         self.pending: list[Call] = []
         self._run: list[weakref.ref[Call]] = []
         self.detached: weakref.WeakSet[Tensor] = weakref.WeakSet()  # outputs of detached calls
-        self.params: weakref.WeakSet[Parameter] = weakref.WeakSet()  # all that any traced call has read
+        self.params: weakref.WeakSet[Parameter] = weakref.WeakSet()  # of all traced blocks and calls
         self.owners: weakref.WeakValueDictionary[int, Parameter] = weakref.WeakValueDictionary()  # by the array's id
         self.numpy_style: weakref.WeakSet[Call] = weakref.WeakSet()  # made under numpy's semantics of shapes
         self.large_results: set[int] = set()  # the storages of those that have become real since the last call began

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import logging
 import tempfile
 import time
@@ -24,6 +25,7 @@ from tests.support.nets import error, trained
 from . import PROGRAMS
 from .common import Program
 
+LIBRARIES = {"deeplab": "gluoncv", "bert": "gluonnlp", "deepar": "gluonts.mx"}
 CARD_MIB = 4096
 UNPOOLED = {"MXNET_GPU_MEM_POOL_TYPE": "Unpooled"}  # or the driver's count includes idle blocks, which no limit covers
 
@@ -75,8 +77,7 @@ def _state(program: Program) -> dict[str, np.ndarray]:
 
 
 def _run(name: str, scale: int, steps: int, limit: int | None, is_on_card: bool) -> Run:
-    if name == "deeplab-v3":
-        import gluoncv  # noqa: F401  (its import is no part of the peak)
+    importlib.import_module(LIBRARIES.get(name.partition("-")[0], "mxnet"))  # which is no part of the peak
     logging.getLogger("autofit").setLevel(logging.WARNING)
     mx.random.seed(1)
     with contextlib.ExitStack() as stack:

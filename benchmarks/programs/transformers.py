@@ -1,4 +1,4 @@
-"""Narrow BERT and GPT-2, in GluonNLP's kind of loop: a mean loss, clipping by the global norm, and `update`."""
+"""GluonNLP's BERT, and a GPT-2, which its package lacks. The loop has a mean loss, global clipping and `update`."""
 
 from __future__ import annotations
 
@@ -37,63 +37,27 @@ def adam(net: gluon.Block) -> gluon.Trainer:
     return gluon.Trainer(net.collect_params(), "adam", settings, update_on_kvstore=False)
 
 
-class BertLayer(nn.HybridBlock):
-    """Time comes first, as MXNet's fused attention operators want it."""
+def bert(**heads: bool) -> gluon.HybridBlock:
+    import gluonnlp as nlp
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.qkv, self.project, self.feed_forward = dense(3 * WIDTH), dense(WIDTH), feed_forward()
-        self.first_norm, self.second_norm = nn.LayerNorm(), nn.LayerNorm()
-
-    def hybrid_forward(self, F: Any, x: Any, lengths: Any) -> Any:
-        qkv = self.qkv(x)
-        scores = F.contrib.interleaved_matmul_selfatt_qk(qkv, heads=HEADS)
-        weights = F.softmax(scores, lengths, use_length=True)
-        x = self.first_norm(x + self.project(F.contrib.interleaved_matmul_selfatt_valatt(qkv, weights, heads=HEADS)))
-        return self.second_norm(x + self.feed_forward(x))
-
-
-class Bert(nn.HybridBlock):
-    def __init__(self) -> None:
-        super().__init__()
-        self.words, self.segments, self.norm = nn.Embedding(WORDS, WIDTH), nn.Embedding(2, WIDTH), nn.LayerNorm()
-        self.positions = self.params.get("position_weight", shape=(LENGTH, 1, WIDTH))
-        self.layers, self.pool = stack(*(BertLayer() for _ in range(LAYERS))), nn.Dense(WIDTH, "tanh")
-
-    def hybrid_forward(self, F: Any, words: Any, segments: Any, lengths: Any, positions: Any) -> Any:
-        x = self.norm(F.broadcast_add((self.words(words) + self.segments(segments)).swapaxes(0, 1), positions))
-        lengths = F.broadcast_axes(lengths.reshape((-1, 1, 1)), axis=(1, 2), size=(HEADS, LENGTH))
-        lengths = lengths.reshape((-3, 0)).astype("int32")
-        for layer in self.layers:
-            x = layer(x, lengths)
-        x = x.swapaxes(0, 1)
-        return x, self.pool(x.slice_axis(axis=1, begin=0, end=1))
-
-
-class BertClassifier(nn.HybridBlock):
-    def __init__(self) -> None:
-        super().__init__()
-        self.bert, self.classify = Bert(), nn.Dense(3)
-
-    def hybrid_forward(self, F: Any, words: Any, segments: Any, lengths: Any) -> Any:
-        return self.classify(self.bert(words, segments, lengths)[1])
+    sizes = {"units": WIDTH, "hidden_size": 4 * WIDTH, "max_length": LENGTH, "num_heads": HEADS, "num_layers": LAYERS}
+    encoder = nlp.model.BERTEncoder(**sizes, dropout=0.0)
+    return nlp.model.BERTModel(encoder, WORDS, 2, units=WIDTH, embed_size=WIDTH, **heads)
 
 
 class BertForPretraining(nn.HybridBlock):
-    """Gathers the masked positions by (row, position), and decodes them with the embedding's own weight."""
+    """As in GluonNLP's pre-training script, which its package lacks: the net takes the labels, and gives the losses."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.bert, self.follows = Bert(), nn.Dense(2)
-        self.transform = stack(dense(WIDTH), nn.GELU(), nn.LayerNorm())
-        self.decode = nn.Dense(WORDS, in_units=WIDTH, flatten=False, params=self.bert.words.params)
+        self.bert, self.loss = bert(), gluon.loss.SoftmaxCELoss()
 
-    def hybrid_forward(self, F: Any, words: Any, segments: Any, lengths: Any, places: Any) -> Any:
-        sequence, pooled = self.bert(words, segments, lengths)
-        places = places.reshape((1, -1))
-        rows = F.floor(F.contrib.arange_like(places) / MASKED)
-        chosen = F.gather_nd(sequence, F.concat(rows, places, dim=0)).reshape((-1, MASKED, WIDTH))
-        return self.decode(self.transform(chosen)), self.follows(pooled)
+    def hybrid_forward(
+        self, F: Any, words: Any, segments: Any, lengths: Any, places: Any, hidden: Any, counts: Any, follows: Any
+    ) -> Any:
+        _, _, classified, decoded = self.bert(words, segments, lengths, places)
+        of_words = self.loss(decoded.reshape((-1, WORDS)), hidden.reshape(-1), counts.reshape((-1, 1))).sum()
+        return classified, decoded, of_words / (counts.sum() + 1e-8), self.loss(classified, follows).mean()
 
 
 def sentences(batch: int, seed: int) -> tuple[nd.NDArray, ...]:
@@ -102,7 +66,10 @@ def sentences(batch: int, seed: int) -> tuple[nd.NDArray, ...]:
 
 
 def fine_tune_bert(scale: int) -> Program:
-    batch, net, accuracy = 96 * scale, ready(BertClassifier(), INIT), mx.metric.Accuracy()
+    import gluonnlp as nlp
+
+    net = ready(nlp.model.BERTClassifier(bert(use_decoder=False, use_classifier=False), 3, dropout=0.0), INIT)
+    batch, accuracy = 96 * scale, mx.metric.Accuracy()
     trainer = adam(net)
 
     def step(number: int) -> list[float]:
@@ -124,12 +91,10 @@ def pre_train_bert(scale: int) -> Program:
 
     def step(number: int) -> list[float]:
         inputs, places = sentences(batch, number), labels(LENGTH // 2, batch, MASKED, seed=number)
-        hidden, follows = labels(WORDS, batch * MASKED, seed=number), labels(2, batch, seed=number)
-        counts = labels(6, batch * MASKED, 1, seed=number) > 0
+        hidden, follows = labels(WORDS, batch, MASKED, seed=number), labels(2, batch, seed=number)
+        counts = labels(6, batch, MASKED, seed=number) > 0
         with autograd.record():
-            decoded, classified = net(*inputs, places)
-            of_words = cross_entropy(decoded.reshape((-1, WORDS)), hidden, counts).sum() / (counts.sum() + 1e-8)
-            of_order = cross_entropy(classified, follows).mean()
+            *_, of_words, of_order = net(*inputs, places, hidden, counts, follows)
             loss = of_words + of_order
         loss.backward()
         norm = clipped_update(net, trainer)

@@ -61,8 +61,8 @@ class Board:
         plain = self._result(name, size, "plain", again == "all")
         if plain["failure"]:
             return
-        if size == "small":
-            self._result(name, size, "floor", again == "all", is_perturbed=True)
+        if size == "small" and self._result(name, size, "floor", again == "all", is_perturbed=True)["failure"]:
+            return
         for share in shares:
             bound = {"room_mib" if size == "real" else "limit_mib": int(share * plain["peak_mib"])}
             self._result(name, size, str(share), bool(again), is_fitted=True, **bound)

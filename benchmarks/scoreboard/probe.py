@@ -2,7 +2,9 @@
 
 import atexit
 import json
+import os
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -13,6 +15,8 @@ from mxnet import gluon
 from tests.support import card
 
 from . import stand_ins
+
+_GRACE_SECONDS = 10
 
 
 def _is_statistic(param):
@@ -65,17 +69,31 @@ def _described(plans):
     return [{"net": net, "kind": kind(plan), "is_exact": plan.is_exact, "line": plan.one_line()} for net, plan in plans]
 
 
+def _end_after_failure():
+    """The worker threads of GluonCV's `Parallel` would keep a script that has failed alive for ever."""
+
+    @stand_ins.wrap(sys, "excepthook")
+    def _(report, *error):
+        report(*error)
+        timer = threading.Timer(_GRACE_SECONDS, os._exit, [1])
+        timer.daemon = True
+        timer.start()
+
+
 def start(folder, started, batches, has_values, is_perturbed):
+    _end_after_failure()
     stand_ins.seed()
     stand_ins.stay_offline()
     stand_ins.restore_old_names()
     stand_ins.shorten_epochs(batches)
     if has_values:
         stand_ins.drop_nothing()
+        os.environ["MXNET_GPU_MEM_POOL_TYPE"] = "Unpooled"  # Faster R-CNN has set its own
     else:
         stand_ins.read_zeros()
     if is_perturbed:
         stand_ins.perturb_weights()
+        stand_ins.reverse_rows()
     found, plans, values = {"updates": 0}, {}, Values()
 
     @stand_ins.wrap(gluon.Trainer, "step")

@@ -40,9 +40,12 @@ def _imagenet(arguments, small):
     return _gluoncv(path, data.imagenet, f"{_CLASSIFIER} --use-rec -j 1 {arguments}", real, small)
 
 
-def _segmentation(model, small):
-    common = "--dataset pascal_voc --aux --ngpus 1 --workers 0 --batch-size {batch} --test-batch-size {batch}"
-    return _gluoncv("segmentation/train.py", data.voc, f"{common} --epochs {{epochs}} --model {model}", Size(16), small)
+def _segmentation(model):
+    arguments = f"--model {model} --dataset pascal_voc --aux --ngpus 1 --workers 0"
+    arguments += " --batch-size {batch} --test-batch-size {batch} --epochs {epochs}"
+    # The last epoch of three, since a schedule of one step has a rate of 0.
+    small = Size(12, "--base-size 140 --crop-size 128 --epochs 3 --start_epoch 2", batches=1)
+    return _gluoncv("segmentation/train.py", data.voc, arguments, Size(16), small)
 
 
 def _word_model(vocabulary, small_batch):
@@ -59,7 +62,7 @@ SCRIPTS = {
         Size(128, "--model cifar_resnet110_v1"),
         Size(64, "--model cifar_resnet20_v1"),
     ),
-    "imagenet": _imagenet("", "--model mobilenetv2_0.25 --input-size 128"),
+    "imagenet": _imagenet("", "--model mobilenetv2_0.25 --use-pretrained --input-size 128"),
     "imagenet-float16": _imagenet(
         "--dtype float16 --label-smoothing --mixup", "--model cifar_resnet20_v1 --input-size 64"
     ),
@@ -74,22 +77,21 @@ SCRIPTS = {
         Size(16, "--network mobilenet0.25 --data-shape 224", batches=1),
     ),
     "centernet": _gluoncv(
-        "detection/center_net/train_center_net.py", data.voc, _DETECTOR, Size(32), Size(16, "--data-shape 256", 1)
+        "detection/center_net/train_center_net.py",
+        data.voc,
+        _DETECTOR,
+        Size(32),
+        Size(24, "--data-shape 192", batches=1),
     ),
     "faster-rcnn": _gluoncv(
         "detection/faster_rcnn/train_faster_rcnn.py",
         data.voc,
         f"{_DETECTOR} --kv-store device",
         Size(1),
-        Size(
-            2,
-            "--network resnet18_v1b custom-model --image-short 384 --image-max-size 512 --num-fpn-filters 32 "
-            "--rpn-channel 32 --num-box-head-conv-filters 32 --num_box_head_dense_filters 64 --rcnn-num-samples 64 "
-            "--rpn-train-pre-nms 600 --rpn-train-post-nms 200 --rpn-test-pre-nms 300 --rpn-test-post-nms 50",
-        ),
+        Size(1, batches=1),
     ),
-    "fcn": _segmentation("fcn", Size(8, "--base-size 140 --crop-size 128", batches=1)),
-    "deeplab": _segmentation("deeplab", Size(8, "--base-size 140 --crop-size 128", batches=1)),
+    "fcn": _segmentation("fcn"),
+    "deeplab": _segmentation("deeplab"),
     "simple-pose": _gluoncv(
         "pose/simple_pose/train_simple_pose.py",
         data.keypoints,

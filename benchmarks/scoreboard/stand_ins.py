@@ -46,6 +46,8 @@ def stay_offline():
         net._clear_cached_op()
         for param in net.collect_params().values():
             param._finish_deferred_init()
+        for shift in net.collect_params(".*beta").values():
+            shift.set_data(mx.nd.ones(shift.shape))  # at 0, a deep random net amplifies rounding far more
 
     @wrap(gluon.ParameterDict, "load")
     def _(load, params, filename, ctx=None, *args, **kwargs):
@@ -84,6 +86,17 @@ def read_zeros():
 
 def drop_nothing():
     wrap(gluon.nn.Dropout, "__init__")(lambda init, layer, rate, *args, **kwargs: init(layer, 0, *args, **kwargs))
+
+
+def reverse_rows():
+    """Changes the order of every sum over the batch, and nothing else."""
+
+    def flipped(batch):
+        return batch.flip(0) if isinstance(batch, mx.nd.NDArray) else type(batch)(map(flipped, batch))
+
+    wrap(gluon.data.DataLoader, "__iter__")(lambda each, loader: map(flipped, each(loader)))
+    for name in ("getdata", "getlabel"):
+        wrap(mx.io.MXDataIter, name)(lambda get, records: flipped(get(records)))
 
 
 def perturb_weights():

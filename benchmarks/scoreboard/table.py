@@ -5,6 +5,9 @@ from tabulate import tabulate
 from ..batchnorm.training import is_within
 from .scripts import SCRIPTS
 
+# The card moves running statistics by sums in float64, and normalises by sums in float32, which are what a plan sees.
+_LEAST_FLOORS = {"statistics": 1e-4}
+
 
 def _is_touched(result):
     return any(plan["kind"] != "as written" for plan in result["plans"])
@@ -12,15 +15,16 @@ def _is_touched(result):
 
 def _faults(result, plain, floor):
     """What keeps a finished run from the target."""
-    distances = result.get("distances", {})
+    floors = {name: max(each, _LEAST_FLOORS.get(name, 0)) for name, each in floor["distances"].items()} if floor else {}
     checks = {
         "not exact": not all(plan["is_exact"] for plan in result["plans"]),
         "split, though it fits": float(result["run"]) > 1 and _is_touched(result),
         "over the limit": result["peak_mib"] > result.get("limit_mib", float("inf")),
         "other updates than plain": result["updates"] != plain["updates"],
         "nothing saved": not result["saved"],
+        "an allocation failed": result["refusals"],
         "restarted": result["restarts"],
-        **{f"{name} too far": not is_within(each, floor["distances"][name]) for name, each in distances.items()},
+        **{f"{name} too far": not is_within(result["distances"][name], each) for name, each in floors.items()},
     }
     return [fault for fault, is_found in checks.items() if is_found]
 
@@ -32,6 +36,8 @@ def _failure(result):
 def _plan(result, plain, floor=None):
     training = [plan for plan in result["plans"] if not plan["net"].endswith("evaluation")]
     kinds = dict.fromkeys(plan["kind"] for plan in training if plan["kind"] != "as written")
+    if len(kinds) > 1:
+        kinds.pop("whole", None)  # of a lesser block
     return "; ".join([*(kinds or ["as written"]), *(f"**{fault}**" for fault in _faults(result, plain, floor))])
 
 
@@ -56,7 +62,8 @@ def _values(plain, fitted, floor):
     def cells(result):
         if result["failure"]:
             return [_failure(result)]
-        pairs = [(result["distances"][name], floor["distances"][name]) for name in ("gradient", "weights")]
+        ours, floors = result["distances"], floor["distances"]
+        pairs = [(ours[name], floors[name]) for name in ("gradient", "weights") if name in ours]
         peak = f"{result['peak_mib']:,} of {result['limit_mib']:,}"
         return [_plan(result, plain, floor), peak, *(f"{ours:.0e} ({its:.0e})" for ours, its in pairs)]
 

@@ -76,6 +76,10 @@ def _words(width):
     return nets.stack(nn.Embedding(1000, width), rnn.LSTM(width, 2), nn.Dense(1000, flatten=False))
 
 
+def _with_its_own_loss():
+    return nets.stack(nn.Dense(4000), nn.HybridLambda(lambda F, x: F.log_softmax(x).sum(axis=1)))
+
+
 NETS = {
     "conv, live": _net(lambda: nets.conv(live=True), 16, 3, 48, 48),
     "conv, one row": _net(lambda: nets.conv(live=True), 1, 3, 96, 96),
@@ -85,6 +89,7 @@ NETS = {
     "transformer": _net(zoo.transformer, 8, 64),
     "autoencoder": _net(zoo.autoencoder, 8, 3, 64, 64),
     "U-Net": _net(zoo.UNet, 16, 3, 32, 32),
+    "its own loss": (lambda hybridize: nets.in_mode(_with_its_own_loss(), "hybrid"), (640, 32)),
     "MobileNet": _net(zoo.gluon("mobilenetv2_0.5"), 4, 3, 64, 64),
     "unrolled GRU": _net(lambda: zoo.Unrolled(rnn.GRUCell, 20), 64, 20),
 }

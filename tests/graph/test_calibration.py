@@ -42,6 +42,7 @@ def test_an_operator_never_reads_low(name):
         ("unrolled GRU", {}),
         ("autoencoder", {}),
         ("U-Net", {"hybridize": True}),
+        ("its own loss", {"hybridize": True}),
         ("words, 200", {"hybridize": True}),
     ],
 )

@@ -8,6 +8,7 @@ import re
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,12 +17,14 @@ from mxnet.gluon import nn
 
 import autofit
 from autofit.devices.cpu import Cpu
+from autofit.graph.memory import Backend
+from autofit.planning.planner import Planner
 from autofit.profile import PeakGauge
 
 from ..support import memcap, scenarios
 from ..support.isolation import isolated
 from ..support.memcap import MIB
-from ..support.nets import (
+from ..support.nets import (, workload
     MODES,
     WORKLOADS,
     backward,
@@ -273,3 +276,39 @@ def test_the_profile_measures_each_steps_peak(tmp_path):
     assert [step.step for step in steps] == [1, 2, 3, 4]
     assert steps[-1].measured_peak == pytest.approx(peak, rel=0.12)
     assert (tmp_path / "profile.png").read_bytes().startswith(b"\x89PNG")
+
+
+def with_a_model_that_reads_low():
+    """Stands for an operator whose temporaries the model does not know."""
+    build, x, y = workload("mlp", 128)
+    net, true = ready(build, "imperative", x[:1]), Backend.allocated
+    with mock.patch.object(Backend, "allocated", lambda self, n: true(self, n) * 2 // 3 if n > MIB else n):
+        trainer = autofit.Trainer(net, "sgd", memory_limit=100 * MIB)
+        with pytest.warns(autofit.AutofitWarning, match=r"100 MiB was exceeded by \d\d.* MiB") as caught:
+            for step in range(4):
+                if step == 2:
+                    memcap.reset_peak()
+                backward(net, x, y)
+                trainer.step(128)
+    return len(caught), memcap.peak()
+
+
+def test_a_limit_that_was_passed_after_all_is_reported_once_and_then_kept():
+    count, peak = isolated(with_a_model_that_reads_low)
+    assert count == 1 and peak <= 100 * MIB
+
+
+def test_a_long_search_shows_its_progress(caplog, monkeypatch):
+    cheapest = Planner._cheapest
+
+    def slowly(planner):
+        program, deadline = cheapest(planner), time.monotonic() + 30
+        while "plans tried" not in caplog.text and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return program
+
+    monkeypatch.setattr(Planner, "_cheapest", slowly)
+    net = ready(small_mlp)
+    with autofit.Trainer(net, "sgd", micro_batch=2):
+        backward(net, numbers(6, 3), labels(4, 6))
+    assert re.search(r"planning a step of \d+ operators, 1 plans tried \(\d+ s\)", caplog.text)

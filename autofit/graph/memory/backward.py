@@ -6,7 +6,7 @@ import collections
 from typing import AbstractSet, Iterator, Sequence
 
 from ..nodes import Node, Value
-from .allocation import BULK, Step, Tensor
+from .allocation import BULK, Phase, Step, Tensor
 from .calls import PLAIN, Array, Backward
 from .costs import backward_cost
 from .forward import ForwardPass, Program
@@ -22,6 +22,8 @@ class BackwardPass:
         self._holders: collections.Counter[Tensor] = collections.Counter()  # an addition hands one tensor to two values
         self._readers: dict[Value, list[Node]] = {}  # that give it a gradient, the last first
         self.reached = self._reach()
+        if self._seed_idle_outputs():
+            self.reached = self._reach()
         # For each variable, the parts of its gradient that are still to come.
         self._awaited = {value: len(each) for value, each in self._readers.items() if value.node not in program.calls}
         for node in program.in_phases(
@@ -32,6 +34,7 @@ class BackwardPass:
 
     def _reach(self) -> dict[Node, None]:
         reached: dict[Node, None] = {}
+        self._readers.clear()
         for node, flowing in reversed(self._forward.flowing.items()):
             for value in node.outputs:
                 if value in self._readers or value in self._gradients:
@@ -40,6 +43,21 @@ class BackwardPass:
                         self._readers.setdefault(node.inputs[at], []).append(node)
                     break
         return reached
+
+    def _seed_idle_outputs(self) -> bool:
+        """A compiled graph's backward pass takes a gradient for each output: zeros, where none arrives."""
+        calls = self._program.calls
+        begun = {calls[node] for node in self.reached}
+        idle = {
+            value: [Tensor(value.nbytes)]
+            for value in self._forward.compiled_outputs
+            if value.requires_grad and calls[value.node] in begun and value not in self._gradients
+            if all(calls[reader] == calls[value.node] for reader in self._readers.get(value, ()))
+        }
+        if idle:
+            self._gradients.update(idle)
+            self._program.phases.append(Phase(BULK, steps=[Step((), zeros) for zeros in idle.values()]))
+        return bool(idle)
 
     def _depth_first(self) -> Iterator[Node]:
         """From each parameter's gradient. So an unrolled cell finishes its recurrence before its inputs."""

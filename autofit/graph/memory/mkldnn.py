@@ -115,6 +115,8 @@ def backward(call: Backward, backend: Backend) -> Cost | None:
         return Cost(workspace=unless_in(PLAIN, gradient))
     if name == "Concat":
         return Cost()
+    if name in ("softmax", "log_softmax") and call.in_place and len(node.inputs) == 1:  # it cannot work in place
+        return Cost(reordered=data.nbytes, temporary=data.nbytes)
     if name == "_moments":
         return Cost(data.layout, temporary=data.nbytes)
     if not _keeps_layout(node):

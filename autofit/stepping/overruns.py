@@ -1,0 +1,51 @@
+"""Plans rest on a model of memory. So on a CPU the first step near a limit is measured too.
+
+A card cannot be: what its pool holds says little of the living arrays, which are what a limit counts.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from typing import Callable, Iterator
+
+from ..devices.accounts import Account
+from ..internals import native
+from ..sizes import MIB
+from . import explanations
+from .budget import Budget
+
+_NEAR = 0.6  # of the limit
+_NOISE_SHARE, _NOISE = 0.03, 2 * MIB  # the heap also has Python's objects, and other threads'
+
+
+class Overruns:
+    def __init__(self, on_overrun: Callable[[str], None]) -> None:
+        self._on_overrun = on_overrun
+        self._meters: contextlib.ExitStack | None = None
+        self.unforeseen: collections.Counter[str] = collections.Counter()  # bytes, by device
+
+    @contextlib.contextmanager
+    def while_the_script_waits(self) -> Iterator[None]:
+        """At any other time its own arrays would be measured too."""
+        with contextlib.ExitStack() as self._meters:
+            try:
+                yield
+            finally:
+                self._meters = None
+
+    def measure(self, account: Account, budget: Budget, need: int) -> None:
+        if self._meters is None or account.backend.gpu or budget.is_the_devices:
+            return
+        if _NEAR * budget.total < budget.taken + need <= budget.total:
+            self._meters.enter_context(self._measured(account, budget, need))
+
+    @contextlib.contextmanager
+    def _measured(self, account: Account, budget: Budget, need: int) -> Iterator[None]:
+        before = native.workspaces(account.ctx).nbytes()
+        with account.device.meter() as meter:
+            yield
+            used = before + meter.peak()
+        if (peak := budget.present + used) > budget.total * (1 + _NOISE_SHARE) + _NOISE:
+            self.unforeseen[account.name] += used - need
+            self._on_overrun(explanations.overrun(peak, need, used, budget))
