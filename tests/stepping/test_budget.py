@@ -24,7 +24,7 @@ from autofit.profile import PeakGauge
 from ..support import memcap, scenarios
 from ..support.isolation import isolated
 from ..support.memcap import MIB
-from ..support.nets import (, workload
+from ..support.nets import (
     MODES,
     WORKLOADS,
     backward,
@@ -36,6 +36,7 @@ from ..support.nets import (, workload
     ready,
     small_mlp,
     stack,
+    workload,
 )
 
 reference = functools.lru_cache(maxsize=None)(functools.partial(isolated, scenarios.reference))
