@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import gc
 import os
+import sys
 import threading
 from typing import Any, Hashable, Iterator, Mapping, Sequence
 
@@ -13,7 +14,7 @@ from mxnet.gluon import Block
 
 from .devices import recovery
 from .errors import AutofitError
-from .internals import hooks, mirror, native, threads
+from .internals import hooks, mirror, native, stores, threads
 from .internals.patching import patched
 from .options import Options
 from .planning.plan import Plan
@@ -167,6 +168,8 @@ def _after_fork() -> None:
 def _at_exit() -> None:
     if _session is not None:
         _session.context.journal.close()
+    if isinstance(getattr(sys, "last_value", None), AutofitError):
+        stores.leave_without_waiting()
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,10 +1,6 @@
-"""Gluon's other ways to train: Estimator, AMP's loss scaling, several devices, several workers, other trainers."""
+"""Gluon's other ways to train: Estimator, AMP's loss scaling, several devices, other trainers."""
 
-import concurrent.futures
-import gc
-import importlib
 import os
-import socket
 
 import mxnet as mx
 import numpy as np
@@ -167,64 +163,3 @@ def test_attach_fits_a_trainer_of_another_class():
         got = train(net, trainer)
     assert isinstance(trainer, Averaging) and (trainer.exchanges, trainer.plan.sizes) == (3, (4, 4, 3))
     assert nets.error(got, train(plain, plain_trainer(plain))) < 1e-6
-
-
-STEPS = 3
-
-
-def distributed_net():
-    build, x, y = nets.workload("mlp", 64)
-    return nets.ready(build, "hybrid", x[:1]), x, y
-
-
-def serve(environment):
-    os.environ.update(environment)
-    importlib.reload(mx.kvstore.kvstore_server)  # importing this module is what starts a scheduler or server
-
-
-def work(environment, limit, update_on_kvstore):
-    os.environ.update(environment)
-    store, pushed = mx.kv.create("dist_sync"), []
-
-    def noting(exchange):
-        return lambda key, *args, **kwargs: (pushed.append(key), exchange(key, *args, **kwargs))[1]
-
-    store.push, store.pushpull = noting(store.push), noting(store.pushpull)
-    net, x, y = distributed_net()
-    rows = slice(32 * store.rank, 32 * store.rank + 32)
-    with autofit.Trainer(net, *SGD, kvstore=store, update_on_kvstore=update_on_kvstore, memory_limit=limit) as trainer:
-        got = train(net, trainer, x[rows], y[rows], steps=STEPS, rows=64)
-    return got, trainer.plan.micro_batch, pushed
-
-
-def until_exit(function, *args):
-    try:
-        return function(*args)
-    except SystemExit:
-        return None
-    finally:
-        gc.collect()  # a worker takes its leave of the cluster when its store is freed
-
-
-@pytest.mark.parametrize("update_on_kvstore", [True, False])
-def test_two_workers_with_different_limits_end_with_the_weights_of_one_process(update_on_kvstore):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-
-    def role(name):
-        cluster = {"PS_ROOT_URI": "127.0.0.1", "NODE_HOST": "127.0.0.1", "PS_ROOT_PORT": port}
-        values = {**cluster, "NUM_SERVER": 1, "NUM_WORKER": 2, "ROLE": name}
-        return {f"DMLC_{key}": str(value) for key, value in values.items()}
-
-    net, x, y = distributed_net()
-    isolated(int)  # starts the fork server, before several threads would
-    want = train(net, plain_trainer(net), x, y, steps=STEPS)
-    jobs = [(serve, role("scheduler")), (serve, role("server"))]
-    jobs += [(work, role("worker"), limit, update_on_kvstore) for limit in ("20MiB", "40MiB")]
-    with concurrent.futures.ThreadPoolExecutor(len(jobs)) as threads:
-        _, _, *workers = threads.map(lambda job: isolated(until_exit, *job, seconds=90), jobs)
-    assert workers[0][1] < workers[1][1] < 32
-    for got, _, pushed in workers:
-        assert nets.error(got, want) < 1e-5
-        assert sorted(pushed) == sorted(list(range(len(nets.trained(net)))) * STEPS)

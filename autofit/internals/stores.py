@@ -1,12 +1,17 @@
-"""Where a Trainer's kvstore keeps its arrays, also before it exists. From `gluon/trainer.py` and `src/kvstore`."""
+"""Where a Trainer's kvstore keeps its arrays, also before it exists, and how to leave one.
+
+From `gluon/trainer.py` and `src/kvstore`.
+"""
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 from typing import NamedTuple
 
 import mxnet as mx
+from mxnet.base import _LIB, check_call
 from mxnet.gluon import Trainer
 
 _LARGEST_FOR_LOCAL_UPDATES = 1 << 24  # elements
@@ -61,3 +66,10 @@ def copies_where_merged(trainer: Trainer) -> int:
     store, devices = store_of(trainer), len(trainer._contexts)
     buffers = 0 if devices == 1 or not store.kind else 1 if store.kind == "nccl" else devices
     return buffers + (store.updates and not store.is_remote)
+
+
+def leave_without_waiting() -> None:
+    """A worker's store waits at exit for the other workers, which wait for this one's gradients."""
+    for store in gc.get_objects():
+        if type(store) is mx.kv.KVStore:
+            check_call(_LIB.MXKVStoreSetBarrierBeforeExit(store.handle, 0))
