@@ -2,9 +2,10 @@
 
 import contextlib
 import multiprocessing
-import statistics
 import time
+from typing import NamedTuple
 
+import numpy as np
 from mxnet import autograd, gluon, nd
 
 import autofit
@@ -62,23 +63,25 @@ def fitted(model, parts=None, form="loop", **options):
     return step
 
 
-def seconds(step, count=1, reads_loss=True):
-    """For one step, over `count` of them."""
+def _timed(step, count=1):
     nd.waitall()
-    start = time.perf_counter()
+    wall, thread = time.perf_counter(), time.thread_time()
     for _ in range(count):
-        loss = step()
-        if reads_loss:
-            loss.asnumpy()
+        step().asnumpy()
     nd.waitall()
-    return (time.perf_counter() - start) / count
+    return (time.perf_counter() - wall) / count, (time.thread_time() - thread) / count
+
+
+def seconds(step, count=1):
+    """For one step, over `count` of them."""
+    return _timed(step, count)[0]
 
 
 def _serve(pipe, make):
     step = make()
     seconds(step, 2)
-    while request := pipe.recv():
-        pipe.send(seconds(step, *request))
+    while count := pipe.recv():
+        pipe.send(_timed(step, count))
 
 
 @contextlib.contextmanager
@@ -88,20 +91,33 @@ def _timer(make):
     process = multiprocessing.get_context("spawn").Process(target=_serve, args=(theirs, make), daemon=True)
     process.start()
     theirs.close()
-    yield lambda *request: ours.send(request) or ours.recv()
+    yield lambda count: ours.send(count) or ours.recv()
     ours.send(None)
     process.join()
 
 
-def ratio(make, make_baseline, reads_loss=True, starts=5, rounds=7, round_seconds=0.2):
-    """The median ratio of the two loops' times over interleaved rounds, and the baseline's seconds for a step.
+class Times(NamedTuple):
+    """A step's seconds in each round."""
 
-    Both are started several times, because the same loop can be a fifth slower in one process than in the next.
+    wall: np.ndarray
+    thread: np.ndarray  # of CPU time in the script's thread, where no kernel runs
+
+    def ratio_to(self, baseline):
+        return np.median(self.wall / baseline.wall)
+
+    def python_beyond(self, baseline):
+        return np.median(self.thread - baseline.thread)
+
+
+def race(*makers, starts=4, rounds=7, round_seconds=0.2):
+    """The loops' times in interleaved rounds.
+
+    All are started several times, because the same loop can be a fifth slower in one process than in the next.
     """
-    pairs = []
+    found = []
     for _ in range(starts):
-        with _timer(make) as timer, _timer(make_baseline) as baseline:
-            timer(1), baseline(1)
-            count = max(1, round(round_seconds / baseline(1)))
-            pairs += [(timer(count, reads_loss), baseline(count, reads_loss)) for _ in range(rounds)]
-    return statistics.median(a / b for a, b in pairs), statistics.median(b for _, b in pairs)
+        with contextlib.ExitStack() as stack:
+            timers = [stack.enter_context(_timer(make)) for make in makers]
+            count = max(1, round(round_seconds / min([timer(1)[0] for timer in timers])))
+            found += [[timer(count) for timer in timers] for _ in range(rounds)]
+    return [Times(*each) for each in np.transpose(found, (1, 2, 0))]

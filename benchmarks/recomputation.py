@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 from matplotlib.figure import Figure
 from mxnet import gluon, nd, random
-from mxnet.gluon import nn, rnn
+from mxnet.gluon import nn
 from tabulate import tabulate
 
 import autofit
@@ -20,7 +20,7 @@ from tests.support.nets import error, gradient, labels, numbers, ready, stack
 from tests.support.scenarios import quiet
 
 from . import loops
-from .models import Model
+from .models import Model, unrolled_lstm
 
 
 def classifier(name, rows):
@@ -36,19 +36,6 @@ def ssd():
     net.initialize()
     net.hybridize()
     return Model(net, numbers(8, 3, 300, 300), None, lambda out, _: sum((each**2).mean() for each in out[:2]))
-
-
-class Unrolled(gluon.HybridBlock):
-    def __init__(self):
-        super().__init__()
-        self.cell, self.decoder = rnn.LSTMCell(256), nn.Dense(10)
-
-    def hybrid_forward(self, F, x):
-        return self.decoder(self.cell.unroll(100, x, merge_outputs=False)[0][-1])
-
-
-def unrolled_lstm():
-    return Model(ready(Unrolled, "hybrid"), numbers(256, 100, 32), labels(10, 256))
 
 
 def chain(depth):
@@ -92,7 +79,9 @@ def nets():
     rows = []
     for name, build in NETS.items():
         plain, lean = (isolated(measured, build, recomputed, seconds=900) for recomputed in (False, True))
-        time, _ = loops.ratio(partial(stepper, build, True), partial(stepper, build, False), rounds=5)
+        time = loops.Times.ratio_to(
+            *loops.race(*(partial(stepper, build, each) for each in (True, False)), starts=2, rounds=3)
+        )
         errors = (f"{error(got, want):.0e}" for got, want in zip(lean[1:], plain[1:]))
         rows.append((name, plain[0] // MIB, lean[0] / plain[0], time, *errors))
         print(rows[-1], file=sys.stderr)

@@ -1,6 +1,6 @@
 """Real allocation failures that autofit is not told of, each case in a process of its own.
 
-python -m benchmarks.recovery [caps] [nth] [pressure] [lengths]
+python -m benchmarks.recovery [caps] [nth] [pressure]
 """
 
 import collections
@@ -99,16 +99,6 @@ def nth():
     print(tabulate(rows, "keys", missingval="0"))
 
 
-def lengths():
-    searches, allocated, resident, refusals = isolated(scenarios.varying_lengths, 2000, seconds=1800)
-    rows = [
-        (stop, searches[stop - 1], *(max(each[stop - 400 : stop]) / MIB for each in (allocated, resident)))
-        for stop in range(400, 2001, 400)
-    ]
-    print(tabulate(rows, ("step", "searches", "allocated MiB", "resident MiB"), floatfmt=".1f"))
-    print(f"refused allocations: {refusals}")
-
-
 def pressure():
     cap = int(0.3 * isolated(scenarios.by_hand, "conv", "hybrid", 64))
     want, _, _ = isolated(scenarios.under_changing_caps, "conv", "hybrid", [0] * 150, seconds=900)
@@ -122,6 +112,6 @@ def pressure():
 
 
 if __name__ == "__main__":
-    for part in (caps, nth, pressure, lengths):
+    for part in (caps, nth, pressure):
         if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             part()

@@ -1,48 +1,54 @@
 """What autofit costs, as ratios from one run.
 
-python -m benchmarks.speed [steps] [search] [parts] [tenfold] [strategies]
+python -m benchmarks.speed [steps] [search] [parts] [tenfold] [lengths] [growth] [strategies] [NET ...]
 """
 
 import functools
 import itertools
+import json
 import math
 import os
 import statistics
 import sys
 import tempfile
+import time
 from functools import partial
 
+import numpy as np
 from tabulate import tabulate
 
 from tests.support import memcap
 from tests.support.isolation import isolated
 
-from . import loops, strategies
-from .models import MODELS, tiny_mlp, word_model
+from . import loops, strategies, varying
+from .models import MODELS, tiny_mlp, unrolled_lstm
 
 SHARES = (0.3, 0.45, 0.6, 0.75, 0.9)  # of what the whole batch needs beyond a single row
 
 
-def made(loop, model, *args, times=1, **options):
-    return loop(model(times), *args, **options)
+def made(loop, model, *args, times=1, mode="hybrid", **options):
+    return loop(model(times, mode), *args, **options)
 
 
 def show(rows, *headers):
     print(tabulate(rows, headers, floatfmt=".2f"), end="\n\n", flush=True)
 
 
-def steps():
+def steps(models):
     rows = []
-    for model in MODELS:
-        by_hand = partial(made, loops.by_hand, model, 4)
-        plain = partial(made, loops.plain, model)
-        fits, step = loops.ratio(partial(made, loops.fitted, model), plain)
-        split = (loops.ratio(partial(made, loops.fitted, model, 4, form), by_hand)[0] for form in ("fn", "loop"))
-        rows.append((model.__name__, 1000 * step, loops.ratio(plain, plain)[0], fits, *split))
-    show(rows, "", "plain step, ms", "plain again", "the batch fits", "forward_backward in 4", "unchanged loop in 4")
-    tiny = partial(made, loops.fitted, tiny_mlp), partial(made, loops.plain, tiny_mlp)
-    rows = [(reads, *loops.ratio(*tiny, reads_loss=reads)) for reads in (True, False)]
-    show([(reads, 1000 * step, ratio) for reads, ratio, step in rows], "reads its loss", "plain step, ms", "it fits")
+    for model in models:
+        plain, fitted = (partial(made, loop, model) for loop in (loops.plain, loops.fitted))
+        imperative = (partial(each, mode="imperative") for each in (plain, fitted))
+        in_four = partial(made, loops.by_hand, model, 4), partial(fitted, 4, "fn"), partial(fitted, 4, "loop")
+        plain, again, fits, eager, eager_fits, by_hand, function, loop = loops.race(
+            plain, plain, fitted, *imperative, *in_four
+        )
+        pairs = (again, plain), (fits, plain), (eager_fits, eager), (function, by_hand), (loop, by_hand)
+        cells = (f"{ours.ratio_to(its):.2f} ({1000 * ours.python_beyond(its):+.1f})" for ours, its in pairs)
+        rows.append((model.__name__, 1000 * statistics.median(plain.wall), *cells))
+        print(rows[-1], file=sys.stderr)
+    split = "forward_backward in 4", "unchanged loop in 4"
+    show(rows, "ratio (ms of Python)", "plain step, ms", "plain again", "fits", "fits, imperative", *split)
 
 
 def first_step(loop, model, times, **options):
@@ -53,21 +59,17 @@ def first_step(loop, model, times, **options):
     return first - later, later
 
 
-def search():
+def search(models):
     rows = []
-    for model, times in itertools.product(MODELS, (1, 8)):
+    for model, times in itertools.product(models, (1, 8)):
         row = [model.__name__, len(model(times).x)]
         plain_extra, step = isolated(first_step, loops.plain, model, times)
-        for options in ({}, {"memory_limit": limits(model, times)[2], "form": form_for(model)}):
+        for options in ({}, {"memory_limit": limits(model, times)[2]}):
             with tempfile.TemporaryDirectory() as cache:
                 runs = [isolated(first_step, loops.fitted, model, times, cache=cache, **options) for _ in range(2)]
             row += [(extra - plain_extra) / step for extra, _ in runs]
         rows.append(row)
     show(rows, "extra steps", "batch", "fits: first run", "second run", "split: first run", "second run")
-
-
-def form_for(model):
-    return "fn" if model is word_model else "loop"  # its outputs are the bulk
 
 
 def run_capped(loop, model, cap, *args, count=3, **options):
@@ -88,30 +90,62 @@ def limits(model, times=1):
     return [int(least + share * (most - least)) for share in SHARES]
 
 
-def parts():
+def parts(models):
     rows = []
-    for model in MODELS:
+    for model in models:
         for limit in limits(model, 2):
             fewest = next(count for count in itertools.count(1) if peak_by_hand(model, count, 2) <= limit)
-            options = {"memory_limit": limit, "form": form_for(model), "times": 2}
+            options = {"memory_limit": limit, "times": 2}
             _, refusals, plan = isolated(run_capped, loops.fitted, model, limit, **options)
             rows.append((model.__name__, limit / memcap.MIB, fewest, len(plan.sizes), refusals))
     show(rows, "", "limit, MiB", "fewest by hand", "autofit", "refused allocations")
 
 
-def tenfold():
+def tenfold(models):
     rows = []
-    for model in MODELS:
-        options = {"memory_limit": limits(model)[3], "form": form_for(model)}
+    for model in models:
+        options = {"memory_limit": limits(model)[3]}
         small, large = (partial(made, loops.fitted, model, times=times, **options) for times in (1, 10))
         peaks = [isolated(run_capped, loops.fitted, model, 0, times=times, count=2, **options)[0] for times in (1, 10)]
-        per_sample = loops.ratio(large, small, starts=1, rounds=5, round_seconds=0)[0] / 10
+        per_sample = loops.Times.ratio_to(*loops.race(large, small, starts=1, rounds=5, round_seconds=0)) / 10
         rows.append((model.__name__, per_sample, *(each / memcap.MIB for each in (options["memory_limit"], *peaks))))
     show(rows, "ten times the batch", "time per sample", "limit, MiB", "peak before", "peak")
 
 
-def compared_strategies():
-    cases = [(model, limit) for model in MODELS for limit in limits(model, 2)[::2]]
+def lengths(_):
+    ours = isolated(varying.train, seconds=1800)
+    by_hand = isolated(varying.train, ours.sizes, seconds=1800)
+    rows = [
+        (name, run.seconds / by_hand.seconds, *(max(each) / memcap.MIB for each in np.split(np.array(held), 5)))
+        for name, run in (("autofit", ours), ("by hand", by_hand))
+        for held in (run.allocated, run.resident)
+    ]
+    show(rows, "allocated, then resident MiB", "time", *(f"fifth {each}" for each in range(1, 6)))
+    print(f"{sum(size < varying.ROWS for size in ours.sizes)} steps split; peak {ours.peak / memcap.MIB:.1f} MiB\n")
+
+
+def pythons_share(length, parts):
+    model = unrolled_lstm(length, rows=8, units=16)
+    model.net(model.x)  # MXNet's own compiling is not the subject
+    operators = json.loads(model.net._cached_graph[1].tojson())["nodes"]
+    step, found = loops.fitted(model, parts), []
+    for _ in range(3):
+        start = time.thread_time()
+        step().asnumpy()
+        found.append(time.thread_time() - start)
+    return sum(each["op"] != "null" for each in operators), found[0], found[-1]
+
+
+def growth(_):
+    rows = []
+    for parts, length in itertools.product((None, 2), (125, 1250)):
+        count, *seconds = isolated(pythons_share, length, parts, seconds=900)
+        rows.append((parts or 1, count, *(1e6 * each / count for each in seconds)))
+    show(rows, "parts", "operators", "first step, µs an operator", "third step")
+
+
+def compared_strategies(models):
+    cases = [(model, limit) for model in models for limit in limits(model, 2)[::2]]
     results = {name: [] for name in strategies.STRATEGIES}
     for case, (name, found) in itertools.product(cases, results.items()):
         found.append(strategies.outcome(name, *case))
@@ -132,10 +166,12 @@ def compared_strategies():
     show(rows, "", "finished", "failures in those", "time to first update", "share of budget", "samples a second")
 
 
-PARTS = {"steps": steps, "search": search, "parts": parts, "tenfold": tenfold, "strategies": compared_strategies}
+PARTS = {each.__name__: each for each in (steps, search, parts, tenfold, lengths, growth)}
+PARTS["strategies"] = compared_strategies
 
 if __name__ == "__main__":
     os.environ["MXNET_CPU_TEMP_COPY"] = "1"  # autofit splits with one workspace; with four, baselines lose for that
+    chosen = [model for model in (*MODELS, tiny_mlp) if model.__name__ in sys.argv]
     with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
-        for name in sys.argv[1:] or PARTS:
-            PARTS[name]()
+        for name in [name for name in sys.argv if name in PARTS] or PARTS:
+            PARTS[name](chosen or [*MODELS, *[tiny_mlp] * (name == "steps")])
