@@ -255,3 +255,22 @@ def held_after_a_read_on(another_thread):
 def test_a_thread_that_only_reads_leaves_no_workspace_behind():
     there, here = (card.on_card(held_after_a_read_on, each, env=VALUELESS) for each in (True, False))
     assert there <= here + 4 * MIB
+
+
+def update_after_recomputing():
+    """How many arrays the second update takes from the driver."""
+    with mx.gpu():
+        net = nets.ready(lambda: nets.stack(nn.Dense(2048), nn.BatchNorm(), nn.Dense(2048), nn.BatchNorm()), "hybrid")
+        trainer = autofit.Trainer(net, "sgd", recompute=True)
+        for _ in range(2):
+            loss = nets.backward(net, nd.zeros((8, 2048)), nd.zeros(8))
+            nd.waitall()
+            before = card.read().allocations
+            trainer.step(8)
+            nd.waitall()
+        assert trainer.plan.recompute and loss.shape == (8,)
+        return card.read().allocations - before
+
+
+def test_batchnorms_whose_statistics_have_moved_make_the_update_copy_no_weights():
+    assert card.on_card(update_after_recomputing, env={**VALUELESS, "MXNET_GPU_MEM_POOL_TYPE": "Unpooled"}) == 0

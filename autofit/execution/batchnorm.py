@@ -125,6 +125,9 @@ def coefficients(op: Operator, moments: NDArray, gamma: NDArray, beta: NDArray) 
     So the first two carry it: they equal the real gamma and beta, and change with the statistics as the output would.
     """
     dtype, eps = gamma.dtype, op.get("eps")
+    if op.get("fix_gamma") and gamma.context.device_type == "gpu":  # as the operator does there
+        with mx.autograd.pause():
+            gamma.detach()[:] = 1
     mean, square = moments[0], moments[1]
     variance = mx.nd.relu(square - mean * mean)
     fixed_mean, fixed_variance = mean.detach(), variance.detach()

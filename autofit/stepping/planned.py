@@ -40,7 +40,7 @@ class Planned:
     def run(self, targets: Sequence[Tensor] = (), backward: Backward | None = None, is_streamed: bool = False) -> Any:
         """Computes the targets, and gives the backward pass's gradients. A streamed target is returned."""
         recovery.wait()
-        self.owed = [call for call in self.owed if owes_statistics(call)]
+        self.owed = list(filter(owes_statistics, self.owed))
         work = gather(targets, list(self._tape.detached), () if targets else self.owed, backward, is_streamed)
         if lacks_twins(work.snapshot.calls):
             raise explanations.lacks_devices()
@@ -60,6 +60,7 @@ class Planned:
                 raise self._located(work, shares, error) from None
         assert run is not None
         streamed = deliver(self._tape, work, run, machines, backward, self._protect)
+        self.owed = list(filter(owes_statistics, self.owed))  # or the update would copy each weight that they read
         if backward is None:
             self._context.journal.close()
         return streamed

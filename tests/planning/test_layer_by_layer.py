@@ -142,3 +142,14 @@ def errors_on_the_card(name, dtype):
 def test_on_the_simulated_card_where_cudnn_keeps_the_statistics(name, dtype):
     found = on_card(errors_on_the_card, name, dtype)
     assert all(each < {"float32": 1e-4, "float16": 5e-3}[dtype] for each in found.values()), found
+
+
+def fixed_gammas(limit):
+    with mx.gpu():
+        net = conv2d(FixedGamma)
+        train(lambda: net, (2 * ROWS + 1, *IMAGES[1:]), limit)
+        return np.concatenate([param.data().asnumpy() for param in net.collect_params(".*gamma").values()])
+
+
+def test_a_card_sets_a_fixed_gamma_to_one_as_in_plain_gluon():
+    assert on_card(fixed_gammas, "18MiB").tolist() == on_card(fixed_gammas, None).tolist()
