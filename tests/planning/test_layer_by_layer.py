@@ -148,7 +148,7 @@ def fixed_gammas(limit):
     with mx.gpu():
         net = conv2d(FixedGamma)
         train(lambda: net, (2 * ROWS + 1, *IMAGES[1:]), limit)
-        return np.concatenate([param.data().asnumpy() for param in net.collect_params(".*gamma").values()])
+        return np.concatenate([param.data().asnumpy() for param in net.collect_params(".*_gamma$").values()])
 
 
 def test_a_card_sets_a_fixed_gamma_to_one_as_in_plain_gluon():
