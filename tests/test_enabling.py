@@ -226,6 +226,20 @@ class TestEnable:
             trainer = sgd(net.collect_params())
             assert rows_of_a_step(trainer, autofit.recompute(net)) == {5}
 
+    def test_the_same_computation_in_a_block_is_found_as_the_warning_below_says(self):
+        class Scaling(gluon.Block):
+            def __init__(self):
+                super().__init__()
+                self.weight = self.params.get("weight", shape=(1, 6))
+
+            def forward(self, x):
+                return (x * self.weight.data()).tanh()
+
+        net = nets.ready(Scaling)
+        with autofit.enable(micro_batch=5), ran.shapes() as seen:
+            step([sgd(net.collect_params())], net)
+        assert set(ran.rows(seen, "tanh")) == {5}
+
     def test_a_trainer_without_a_net_gets_a_warning(self):
         weight = gluon.Parameter("weight", shape=(6,))
         weight.initialize()

@@ -14,6 +14,7 @@ import autofit
 from autofit import session
 from autofit.execution.gradients import ParameterSums
 
+from .execution.test_check import FAULTY, WORDS, Scaled
 from .support import ran
 from .support.nets import (
     MODES,
@@ -28,47 +29,6 @@ from .support.nets import (
     stack,
     weights,
 )
-
-WORDS = nd.array([0, 1, 2, 3, 4, 7])
-
-
-class Scaled(gluon.HybridBlock):
-    def __init__(self, use):
-        super().__init__()
-        self.use = use
-        self.w = self.params.get("w", shape=(4, 4), init=mx.init.Normal(0.4))
-
-    def hybrid_forward(self, F, x, w):
-        return F.broadcast_mul(x.reshape((-1, 1)), self.use(F, w).reshape((1, -1)))
-
-
-class Square(autograd.Function):
-    def forward(self, w):
-        self.save_for_backward(w)
-        return w * w
-
-    def backward(self, dy):
-        return 2 * self.saved_tensors[0] * dy
-
-
-class Lookups(gluon.HybridBlock):
-    def __init__(self, twice):
-        super().__init__()
-        self.twice = twice
-        self.table = nn.Embedding(10, 4, sparse_grad=True, weight_initializer=mx.init.Normal(1))
-
-    def hybrid_forward(self, F, x):
-        return self.table(x) * self.table(9 - x) if self.twice else self.table(x)
-
-
-FAULTY = {
-    "clip": lambda: Scaled(lambda F, w: F.clip(w, -0.3, 0.3)),
-    "mean": lambda: Scaled(lambda F, w: F.mean(w, axis=1)),
-    "amp_cast": lambda: Scaled(lambda F, w: F.amp_cast(w, dtype="float32")),
-    "function": lambda: Scaled(lambda F, w: Square()(w)),
-    "sparse twice": lambda: Lookups(twice=True),
-    "sparse once": lambda: Lookups(twice=False),
-}
 
 
 def name_of(net):

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import io
 import math
 import threading
 from dataclasses import dataclass
-from typing import Any, Iterator, Mapping, Sequence
+from typing import Any, Mapping, Sequence
 
 import mxnet as mx
 
@@ -19,6 +18,7 @@ from ..errors import AutofitError, DoesNotFitError, UsageError
 from ..internals import aside, blocks, graphs, native, parameters
 from ..internals.dry_run import blocks_restored
 from ..internals.nesting import flatten, nbytes
+from ..internals.storage import without_collecting
 from ..membership import recomputing
 from ..sizes import MIB, format_size
 from ..tracing.tracer import untraced
@@ -41,18 +41,6 @@ class Measured:
     inputs: Inputs
     weights: Sequence[Weight]
     points: Mapping[int, Usage]
-
-
-@contextlib.contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Old arrays that were freed during a measurement would hide as much of it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Trials:
@@ -129,7 +117,7 @@ class Trials:
         """The memory that a batch takes in a steady loop."""
         device, args = device_of(self._ctx), inputs.batch(range(rows), self._ctx)
         shed_caches(self._ctx, self._blocks)
-        with _no_garbage_collection(), attempt(), device.meter() as meter:
+        with without_collecting(), attempt(), device.meter() as meter:
             first_held, outputs, _ = self._one_pass(args, meter)
             # Again, to meet the caches and workspaces that the first pass has left, and until no brief peak is missed.
             glances = 0

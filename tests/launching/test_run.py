@@ -308,3 +308,19 @@ class TestRealTraining:
         """)
         told, *rest = (line for line in run(path).stderr.splitlines() if "Subgraph backend" not in line)
         assert "Module API, which is not fitted" in told and rest == ["bound"] * 2
+
+    def test_its_symbol_in_a_symbol_block_is_fitted_as_that_message_says(self, script):
+        path = script("""
+            import mxnet as mx
+            data = mx.sym.var("data")
+            scores = mx.sym.FullyConnected(mx.sym.tanh(mx.sym.FullyConnected(data, num_hidden=2048)), num_hidden=3)
+            net = mx.gluon.SymbolBlock(scores, data)
+            net.initialize()
+            trainer = mx.gluon.Trainer(net.collect_params(), "sgd")
+            with mx.autograd.record():
+                loss = net(mx.nd.ones((2048, 4))) ** 2
+            loss.backward()
+            trainer.step(2048)
+        """)
+        ended = run("--memory-limit", "24MiB", path)
+        assert ended.returncode == 0 and re.search(r"SymbolBlock.*\d parts", ended.stderr), ended.stderr

@@ -4,6 +4,8 @@ import contextlib
 import json
 import multiprocessing
 import os
+import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -51,6 +53,10 @@ def test_a_death_bounds_the_next_process_and_is_announced_but_not_for_another_ne
     assert again.peak == plan.peak
     others = isolated(run, "conv", cache=tmp_path), isolated(run, memory_limit="1GiB", cache=tmp_path)
     assert [each.reason for each in others] == ["the whole batch fits"] * 2
+    folder = Path(re.search(r"delete (.*) to forget that", plan.reason)[1])
+    assert tmp_path in folder.parents
+    shutil.rmtree(folder)
+    assert isolated(run, cache=tmp_path).reason == whole.reason
 
 
 def test_a_step_that_is_terminated_bounds_nothing(tmp_path):

@@ -313,3 +313,11 @@ def test_a_long_search_shows_its_progress(caplog, monkeypatch):
     with autofit.Trainer(net, "sgd", micro_batch=2):
         backward(net, numbers(6, 3), labels(4, 6))
     assert re.search(r"planning a step of \d+ operators, 1 plans tried \(\d+ s\)", caplog.text)
+
+
+def test_the_limit_that_a_prediction_is_told_to_take_is_enough():
+    net, x = ready(conv, "hybrid"), numbers(1, 3, 256, 256)
+    with autofit.enable(memory_limit="12MiB"), pytest.warns(autofit.AutofitWarning, match="is exceeded by") as caught:
+        want = net(x).asnumpy()
+    with autofit.enable(memory_limit=re.search(r'memory_limit="(.*?)"', str(caught[0].message))[1]):
+        assert error(net(x).asnumpy(), want) < 1e-5
