@@ -56,8 +56,10 @@ def _is_fitted_by_the_script(trainer: Trainer) -> bool:
     return hasattr(trainer, "forward_backward") and not getattr(trainer, "_is_closed", False)
 
 
-def _with_store_ready(exchange: Callable[[Trainer], None]) -> Callable[[Trainer], None]:
+def _when_ready(exchange: Callable[[Trainer], None]) -> Callable[[Trainer], None]:
     def allreduce_grads(trainer: Trainer) -> None:
+        if (running := session.running()) is not None:
+            running.engine.finish_gradients()
         optimizers.set_up_store(trainer)
         exchange(trainer)
 
@@ -88,7 +90,7 @@ class NetFinder:
             hooks.noting_trainers(self._note),
             hooks.noting_modules(self._note_module),
             surrounding_updates(self._updating),
-            patched(Trainer, "allreduce_grads", _with_store_ready),
+            patched(Trainer, "allreduce_grads", _when_ready),
             patched(owner.coverage, "find", lambda _: self._find),
         ):
             self._patches.enter_context(patch)

@@ -16,7 +16,6 @@ from .internals import casts, mirror, nesting, optimizers
 from .options import checked, checked_axis
 from .planning.plan import Plan
 from .profile import Profile
-from .stepping import explanations
 from .tracing.tracer import is_inside_a_block, untraced
 
 _STATE_TRIES = 3
@@ -80,18 +79,15 @@ class Membership:
         loss.backward()
         return result
 
+    def before_exchange(self) -> None:
+        self._session.engine.finish_gradients()
+        optimizers.set_up_store(self.trainer)
+
     def before_update(self, batch_size: float) -> None:
         """Makes sure that the update can run to its end: the gradients are sound, and the optimizer has its state."""
         fitting, engine = self.fitting, self._session.engine
-        engine.postponed.flush()
-        recovery.record.is_meeting = False
+        engine.finish_gradients()
         with engine.lock:
-            if engine.meetings.early:
-                engine.meetings.early.clear()
-                raise explanations.lacks_devices()
-            engine.before_waiting()
-            recovery.wait()
-            recovery.refuse_if_spoiled()
             casts.forget_casts()
             if fitting.training_calls == self._calls_at_last_step[0] and engine.calls != self._calls_at_last_step[1]:
                 engine.context.reporter.warn(

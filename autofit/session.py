@@ -38,7 +38,7 @@ class Session:
         self.finder: Any = None  # of plain trainers' nets, while `autofit.enable` is on
         self.guests = 0  # calls of `apart` that need the patches
         self.measured_peak = 0  # of all steps that were measured
-        self._patches = contextlib.ExitStack()
+        self._patches, self._watches_horovod = contextlib.ExitStack(), False
         for patch in (
             self.tracer.hooked(),
             hooks.translating_errors(recovery.translate),
@@ -54,6 +54,9 @@ class Session:
         if self.coverage.nets:
             gc.collect()  # a net that the script has dropped must not go on taking a share of the budget
         with self.engine.lock:
+            if hooks.is_horovod_loaded() and not self._watches_horovod:  # it may be imported after the session begins
+                self._watches_horovod = True
+                self._patches.enter_context(hooks.before_horovod_writes(self.tracer.before_write))
             fitting = self.coverage.nets.setdefault(id(net), Fitting(net))
             self.set_members(fitting, [*fitting.members, member])
             if member.trainer is None:  # a plain trainer may train it, and calls of a net are not shown to `find`

@@ -8,7 +8,6 @@ from typing import Any, Callable, TypeVar, cast
 from mxnet import gluon
 
 from .errors import UsageError
-from .internals import optimizers
 from .membership import Membership, require_net
 from .options import NAMES, checked
 from .planning.plan import Plan
@@ -64,7 +63,7 @@ class _Fitted(gluon.Trainer):
 
     def allreduce_grads(self) -> None:
         if not self._is_closed:
-            optimizers.set_up_store(self)
+            self._membership.before_exchange()
         super().allreduce_grads()
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Gluon's other ways to train: Estimator, AMP's loss scaling, several devices, other trainers."""
 
 import os
+from unittest import mock
 
 import mxnet as mx
 import numpy as np
@@ -9,6 +10,7 @@ from mxnet import autograd, gluon
 from mxnet.gluon.contrib import estimator
 
 import autofit
+from autofit.execution.machine import Machine
 
 from .support import nets
 from .support.isolation import isolated
@@ -163,3 +165,17 @@ def test_attach_fits_a_trainer_of_another_class():
         got = train(net, trainer)
     assert isinstance(trainer, Averaging) and (trainer.exchanges, trainer.plan.sizes) == (3, (4, 4, 3))
     assert nets.error(got, train(plain, plain_trainer(plain))) < 1e-6
+
+
+@pytest.mark.parametrize("is_attached", [True, False])
+def test_an_incomplete_gradient_is_not_sent_to_other_workers(is_attached):
+    net = small()
+    trainer = Averaging(net.collect_params(), workers=2)
+    with autofit.attach(trainer, net, micro_batch=4) if is_attached else autofit.enable(micro_batch=4):
+        with mock.patch.object(Machine, "backward", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+            nets.backward(net, X, Y)
+        with pytest.raises(autofit.UsageError, match="incomplete"):
+            trainer.allreduce_grads()
+        nets.backward(net, X, Y)
+        trainer.allreduce_grads()
+    assert trainer.exchanges == 1

@@ -4,6 +4,7 @@ import concurrent.futures
 import functools
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import mxnet as mx
 import numpy as np
@@ -14,6 +15,9 @@ from mxnet.gluon.model_zoo import vision
 
 import autofit
 from autofit import session
+from autofit.devices.recovery import record
+from autofit.execution import workspaces
+from autofit.internals import invoking
 from autofit.sizes import MIB
 from tests.execution.test_check import FAULTY, WORDS, name_of, run
 from tests.planning.test_layer_by_layer import smooth
@@ -274,3 +278,55 @@ def update_after_recomputing():
 
 def test_batchnorms_whose_statistics_have_moved_make_the_update_copy_no_weights():
     assert card.on_card(update_after_recomputing, env={**VALUELESS, "MXNET_GPU_MEM_POOL_TYPE": "Unpooled"}) == 0
+
+
+def losses_after_the_same_seed():
+    with mx.gpu():
+        net = nets.ready(lambda: nets.stack(nn.Dense(64, "tanh"), nn.Dropout(0.5, (0,)), nets.small_mlp()), "hybrid")
+        x, y, losses = nets.numbers(8, 6), nets.labels(4, 8), []
+        net(x)
+        autofit.Trainer(net, "sgd", recompute=True)
+        for seed in (5, 5, 6):
+            mx.random.seed(seed)
+            losses.append(nets.backward(net, x, y).sum().asscalar())
+        return losses
+
+
+def test_kept_masks_follow_the_seed_where_plain_gluons_do():
+    first, again, other = card.on_card(losses_after_the_same_seed)
+    assert first == again != other
+
+
+def workspace_limits():
+    with mx.gpu(), mock.patch.object(invoking, "invoke", wraps=invoking.invoke) as invoke:
+        net = nets.ready(nets.conv)
+        autofit.Trainer(net, "sgd", micro_batch=2)
+        nets.backward(net, nets.numbers(4, 3, 8, 8), nets.labels(10, 4))
+    return [op.get("workspace", 1024) for (op, *_), _ in invoke.call_args_list if op.name == "Convolution"]
+
+
+@pytest.mark.parametrize("is_deterministic", [0, 1])
+def test_a_workspace_is_not_limited_where_no_algorithm_might_keep_to_that(is_deterministic):
+    last = card.on_card(workspace_limits, env={"MXNET_ENFORCE_DETERMINISM": is_deterministic})[-1]
+    assert (last == 1024) == is_deterministic
+
+
+def trials_with_an_uneven_last_batch():
+    """For each, whether a SyncBatchNorm was waiting."""
+    devices, measure, found = [mx.gpu(0), mx.gpu(1)], workspaces.measure, []
+    norm = gluon.contrib.nn.SyncBatchNorm(16, num_devices=2)
+    net = nets.stack(nn.Conv2D(16, 3, in_channels=3), norm, nn.Conv2D(16, 3, in_channels=16))
+    net.initialize(ctx=devices)
+    trainer = autofit.Trainer(nets.in_mode(net, "hybrid"), "sgd", remember=False)
+    with mock.patch.object(workspaces, "measure", lambda *args: found.append(record.is_meeting) or measure(*args)):
+        for sizes in ((8, 8), (8, 8), (8, 7)):
+            with autograd.record():
+                outputs = [net(nd.ones((rows, 3, 32, 32), device)) for rows, device in zip(sizes, devices)]
+            autograd.backward(outputs)
+            trainer.step(sum(sizes))
+    nd.waitall()
+    return found
+
+
+def test_no_trial_frees_a_workspace_while_a_sync_batchnorm_waits():
+    assert set(card.on_card(trials_with_an_uneven_last_batch, mib=1024, cards=2)) == {False}

@@ -42,7 +42,7 @@ class Mask:
     def __init__(self, op: Operator, spec: Spec) -> None:
         shape = tuple(1 if axis in op.get("axes", ()) else size for axis, size in enumerate(spec.shape))
         self._op, self._spec = (
-            Operator("Dropout", {"p": op.get("p", 0.5), "mode": "always"}),
+            Operator("Dropout", {"p": op.get("p", 0.5), "mode": "always", "cudnn_off": True}),  # cuDNN ignores the seed
             spec._replace(shape=shape),
         )
         self._pieces: dict[Span | None, NDArray] = {}

@@ -34,6 +34,11 @@ def trial_bytes(node: Node) -> int:
     return _COPIES_IN_A_TRIAL * sum(value.nbytes for value in (*node.inputs, *node.outputs))
 
 
+def can_measure() -> bool:
+    """A trial frees workspaces, and while a SyncBatchNorm waits for its twins, nothing can wait for their users."""
+    return not recovery.record.is_meeting
+
+
 def measure(node: Node, grad_req: str | None = "write") -> tuple[int, int]:
     """In forward, and in backward. It runs the one operator on zeros, so cuDNN's choice is made for the step too."""
     ctx = context_of(node.outputs[0].spec.device)
@@ -66,6 +71,12 @@ def _within(op: Operator, nbytes: int, searches: bool) -> Operator:
     return op.with_attrs(workspace=max(1, min(nbytes // MIB, op.get("workspace", 1024))), cudnn_tune=mode)
 
 
+def _can_do_without_workspace(node: Node) -> bool:
+    """Where no algorithm keeps to the limit, MXNet fails for good. A failed allocation can at least be survived."""
+    is_plain = len(node.inputs[0].shape) <= 4 and (node.op.get("layout") or "NC").startswith("NC")
+    return is_plain and os.environ.get("MXNET_ENFORCE_DETERMINISM", "0").lower() in ("0", "false")
+
+
 def _convolutions(program: Program, is_usual: bool = True) -> Iterator[tuple[Node, bool]]:
     """Each with whether it has its stage's usual size, and not that of a short last part."""
     for stage in program.stages:
@@ -80,8 +91,10 @@ def confine(program: Program, room: int) -> None:
     """Holds the convolutions to the program's workspace. cuDNN searches now, while there is room for that."""
     workspace, tried = program.demand.workspace, {}
     for node, is_usual in _convolutions(program):
+        if not _can_do_without_workspace(node):
+            continue
         op = node.op
-        node.op = _within(op, workspace, is_usual and trial_bytes(node) + workspace <= room)
+        node.op = _within(op, workspace, is_usual and can_measure() and trial_bytes(node) + workspace <= room)
         if node.op.get("cudnn_tune") == "off":
             continue
         if (key := key_of(node)) not in tried:

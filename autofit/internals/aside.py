@@ -93,7 +93,7 @@ def leaving_no_trace(net: Block) -> Iterator[blocks.Initialisation]:
                     (array, 0 if array.stype == "default" and not values.any() else values, data, data._fresh_grad)
                 )
     try:
-        with initialisation.watching(), mx.autograd.pause():
+        with initialisation.watching(), blocks.without_initialisation_hooks(net), mx.autograd.pause():
             yield initialisation
     finally:
         with mx.autograd.pause():

@@ -103,6 +103,7 @@ def initialise_again_on(
 ) -> None:
     """`finish` is `Parameter._finish_deferred_init`. Values once drawn are kept: a second draw is not the seed's."""
     recipe, copy_to_devices = param._deferred_init, param._init_impl
+    hook = vars(param).get("_init_impl")  # Horovod's broadcast
 
     def keep_drawn(data: NDArray, ctx: Any) -> None:
         nonlocal recipe
@@ -122,6 +123,20 @@ def initialise_again_on(
                     raise
     finally:
         del param._init_impl
+        if hook is not None:
+            param._init_impl = hook
+
+
+@contextlib.contextmanager
+def without_initialisation_hooks(net: Block) -> Iterator[None]:
+    """Horovod's would broadcast weights that are about to be dropped, and wait for all workers to do so."""
+    hooks = {param: vars(param).pop("_init_impl", None) for param in net.collect_params().values()}
+    try:
+        yield
+    finally:
+        for param, hook in hooks.items():
+            if hook is not None:
+                param._init_impl = hook
 
 
 class Initialisation:

@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import functools
 import inspect
+import sys
 from typing import Any, Callable, ContextManager, Iterable, Iterator, NamedTuple, Protocol, Sequence
 
 import mxnet as mx
@@ -25,6 +26,7 @@ Original = Callable[..., Any]
 _COMPILED = "_call_cached_op"
 _wait_for_all = _LIB.MXNDArrayWaitAll
 # For each C function that writes to arrays, the argument that is one of them or a list of them. None: it is not told.
+_HOROVOD = "horovod.mxnet.mpi_ops"
 _WRITERS = {
     "MXNDArraySyncCopyFromCPU": 0,
     "MXNDArraySyncCopyFromNDArray": 0,
@@ -182,6 +184,25 @@ def listening(listener: Listener) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patched(*patch))
+        yield
+
+
+def is_horovod_loaded() -> bool:
+    return _HOROVOD in sys.modules
+
+
+@contextlib.contextmanager
+def before_horovod_writes(action: Callable[[Iterable[int]], None]) -> Iterator[None]:
+    """Its collectives take handles. The second argument has the outputs: one, a reference to one, or an array."""
+
+    def writing(_: Any, outputs: Any, *rest: Any) -> None:
+        outputs = getattr(outputs, "_obj", outputs)
+        action([outputs.value or 0] if isinstance(outputs, ctypes.c_void_p) else outputs)
+
+    library = sys.modules[_HOROVOD].MPI_MXNET_LIB_CTYPES
+    with contextlib.ExitStack() as stack:
+        for name in ("allreduce", "broadcast"):
+            stack.enter_context(patched(library, f"horovod_mxnet_{name}_async", _after(writing)))
         yield
 
 

@@ -184,7 +184,7 @@ class Context:
         """With cuDNN's workspaces from trials, which are remembered."""
         found: dict[str, Any] = {}
         with self.reporter.progress(lambda: f"measuring cuDNN's workspaces, {len(found)} done"):
-            for node in filter(workspaces.is_tuned, nodes):
+            for node in filter(workspaces.is_tuned, nodes if workspaces.can_measure() else ()):
                 if (key := workspaces.key_of(node)) not in memory.workspaces and workspaces.trial_bytes(node) < room:
                     with contextlib.suppress(recovery.AllocationFailed):
                         found[key] = memory.workspaces[key] = workspaces.measure(node, "write" * memory.is_training)
@@ -206,7 +206,9 @@ class Context:
             updater: trainer
             for fitting in self.fittings()
             for trainer in fitting.trainers
-            if fitting.options.splits and type(updater := optimizers.updater_on(trainer, account.ctx)) is Updater
+            if fitting.options.splits
+            and type(updater := optimizers.updater_on(trainer, account.ctx)) is Updater
+            and not getattr(updater.optimizer, "_num_groups", 0)  # Horovod's, whose workers must group alike
         }
         if not found or not 0 < standing.optimizer <= room_outside(account.backend.gpu).free:
             return False

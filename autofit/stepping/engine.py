@@ -182,6 +182,18 @@ class Engine:
             context.cause = None
             self.meetings.announce()
 
+    def finish_gradients(self) -> None:
+        """Before they are applied, or sent to other workers. Raises unless they are whole."""
+        self.postponed.flush()
+        recovery.record.is_meeting = False
+        with self.lock:
+            if self.meetings.early:
+                self.meetings.early.clear()
+                raise explanations.lacks_devices()
+            self.before_waiting()
+            recovery.wait()
+            recovery.refuse_if_spoiled()
+
     # The end of a step
 
     def _end_step(self) -> None:

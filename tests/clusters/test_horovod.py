@@ -46,3 +46,8 @@ def test_so_do_workers_under_autofit_run(tmp_path):
 def test_a_worker_that_cannot_go_on_ends_the_job_with_its_message(start, tmp_path):
     status, output = start(tmp_path, ONE_TOO_LOW)
     assert status != 0 and re.search(r"^\[1\].*DoesNotFitError.*10 KiB", output, re.MULTILINE), output
+
+
+def test_horovods_own_idioms_give_plain_gluons_weights():
+    status, output = job(sys.executable, "-m", "tests.clusters.idioms")
+    assert status == 0 and output.count("is the same") == 2 * 3, output
