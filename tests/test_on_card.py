@@ -330,3 +330,18 @@ def trials_with_an_uneven_last_batch():
 
 def test_no_trial_frees_a_workspace_while_a_sync_batchnorm_waits():
     assert set(card.on_card(trials_with_an_uneven_last_batch, mib=1024, cards=2)) == {False}
+
+
+def prediction_with_a_fused_rnn():
+    with mx.gpu():
+        net = nets.ready(lambda: nets.stack(gluon.rnn.LSTM(512, 2, input_size=8), nn.Dense(4000, flatten=False)))
+        x = nd.zeros((50, 64, 8))
+        nd.dot(x[0], x[0].T).wait_to_read()
+        with autofit.enable():
+            net(x).log_softmax().sum().asscalar()
+            return session.running().context.reporter.fullest.peak, card.read().peak - FIXED_MIB * MIB
+
+
+def test_a_fused_rnn_takes_its_training_reserve_in_prediction_too():
+    expected, true = card.on_card(prediction_with_a_fused_rnn, env={**VALUELESS, "MXNET_GPU_MEM_POOL_TYPE": "Unpooled"})
+    assert expected > 0.95 * true

@@ -145,6 +145,9 @@ class Books:
         sizes: dict[int, int] = {}
         stored = [each for each in self._tape.stored if computing_device(each.spec.device) == account.name]
         weights = {tensor.storage for tensor in stored if tensor.param is not None and tensor.rewritten is None}
+        for param in set(self._tape.params).difference(tensor.param for tensor in stored):  # read only through views
+            if (data := blocks.arrays_on(param, account.ctx)[0]) is not None and data.stype == "default":
+                weights.add(native.storage_id(data.handle.value))
         for tensor in stored:
             if tensor.storage not in weights:
                 size = tensor.spec.nbytes if tensor.spec.stype == "default" else nbytes([tensor.array])

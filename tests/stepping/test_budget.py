@@ -321,3 +321,10 @@ def test_the_limit_that_a_prediction_is_told_to_take_is_enough():
         want = net(x).asnumpy()
     with autofit.enable(memory_limit=re.search(r'memory_limit="(.*?)"', str(caught[0].message))[1]):
         assert error(net(x).asnumpy(), want) < 1e-5
+
+
+def test_weights_that_a_fused_rnn_reads_through_views_count_once():
+    net = ready(lambda: gluon.rnn.LSTM(512, input_size=512))
+    with autofit.Trainer(net, "sgd", memory_limit="20MiB"), pytest.raises(autofit.DoesNotFitError) as raised:
+        backward(net, numbers(2, 1, 512), labels(10, 2, 1))
+    assert re.search(r"parameters 8.* MiB, gradients 8.* MiB, the batch's inputs [\d.]+ KiB", str(raised.value))

@@ -92,6 +92,12 @@ class ForwardPass:
             if flowing:
                 self.flowing[node] = flowing
                 self._save(node)
+        if program.backend.gpu:  # the engine frees an RNN's state some time after the operator
+            states = [
+                tensor for node, tensor in self.hidden.items() if node.op.name == "RNN" and node not in self.saved
+            ]
+            if states:
+                program.hold(states[-1:])
 
     def tensors(self, values: Iterable[Value]) -> list[Tensor]:
         return [self._tensors[value] for value in values if value in self._tensors]

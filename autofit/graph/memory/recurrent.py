@@ -40,11 +40,14 @@ def _native(node: Node, training: bool) -> Reserve:
     return Reserve(layer * (scratch + training * (each * layers + once)))
 
 
-def _cudnn(node: Node, training: bool) -> Reserve:
-    """cuDNN does not document its sizes. It needs the gates and two states for each layer and time step."""
+def _cudnn(node: Node) -> Reserve:
+    """cuDNN does not document its sizes. It needs the gates and two states for each layer and time step.
+
+    MXNet allocates that reserve for inference too.
+    """
     layers = node.op.get("num_layers")
     values = node.inputs[0].shape[0] * math.prod(node.inputs[2].shape) * (_GATES.get(node.op.attrs["mode"], 1) + 2)
-    return Reserve(training * values, 0, values // layers)
+    return Reserve(values, 0, values // layers)
 
 
 def _row(count: int) -> int:
@@ -83,5 +86,5 @@ def reserve(node: Node, backend: Backend, training: bool) -> Reserve:
     if backend.mkldnn and backend.mkldnn_rnn:
         found = _mkldnn(node, training, 16 in backend.channel_blocks)
     else:
-        found = (_cudnn if backend.gpu else _native)(node, training)
+        found = _cudnn(node) if backend.gpu else _native(node, training)
     return Reserve(*(count * node.inputs[0].spec.dtype.itemsize for count in found))
