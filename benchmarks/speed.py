@@ -51,9 +51,9 @@ def steps(models):
     show(rows, "ratio (ms of Python)", "plain step, ms", "plain again", "fits", "fits, imperative", *split)
 
 
-def first_step(loop, model, times, **options):
+def first_step(loop, model, **options):
     """How much longer the first step takes than a later one, and a later one's seconds."""
-    step = made(loop, model, times=times, **options)
+    step = made(loop, model, **options)
     first = loops.seconds(step)
     later = min(loops.seconds(step) for _ in range(3))
     return first - later, later
@@ -61,15 +61,16 @@ def first_step(loop, model, times, **options):
 
 def search(models):
     rows = []
-    for model, times in itertools.product(models, (1, 8)):
-        row = [model.__name__, len(model(times).x)]
-        plain_extra, step = isolated(first_step, loops.plain, model, times)
-        for options in ({}, {"memory_limit": limits(model, times)[2]}):
+    for model in models:
+        row = [model.__name__]
+        plain_extra, step = isolated(first_step, loops.plain, model)
+        for options in ({}, {"memory_limit": limits(model)[2]}):
             with tempfile.TemporaryDirectory() as cache:
-                runs = [isolated(first_step, loops.fitted, model, times, cache=cache, **options) for _ in range(2)]
+                runs = [isolated(first_step, loops.fitted, model, cache=cache, **options) for _ in range(2)]
             row += [(extra - plain_extra) / step for extra, _ in runs]
         rows.append(row)
-    show(rows, "extra steps", "batch", "fits: first run", "second run", "split: first run", "second run")
+        print(row, file=sys.stderr)
+    show(rows, "extra steps", "fits: first run", "second run", "split: first run", "second run")
 
 
 def run_capped(loop, model, cap, *args, count=3, **options):
