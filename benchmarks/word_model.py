@@ -74,6 +74,7 @@ def run(folder: Path, script: str, device: str, units: str, rate: str, *launcher
     environment = {**os.environ, **(simgpu.environment() if on_card else {"LD_PRELOAD": memcap.library()})}
     paths = str(folder), str(Path(__file__).parents[1]), environment.get("PYTHONPATH", "")
     environment.update(PYTHONPATH=os.pathsep.join(paths), XDG_CACHE_HOME=str(folder), SIMGPU_MIB="4096", **variables)
+    environment["MXNET_GPU_MEM_POOL_TYPE"] = "Unpooled"  # a limit counts living arrays, and no idle blocks
     options = f"--batch_size {BATCH} --emsize {units} --nhid {units} --epochs 1 --lr {rate or 5}".split()
     options += ["--cuda"] if on_card else ["--dropout", "0"]
     command = [sys.executable, *launcher, script, *options]

@@ -15,6 +15,7 @@ from mxnet.gluon.model_zoo import vision
 
 import autofit
 from autofit import session
+from autofit.devices.gpu import Gpu
 from autofit.devices.recovery import record
 from autofit.execution import workspaces
 from autofit.internals import invoking
@@ -42,6 +43,7 @@ class Steps(NamedTuple):
 def zoo_steps(name, mode, is_fitted, batches):
     """A negative batch is validation's."""
     warnings.filterwarnings("ignore", "To keep BatchNorm exact")
+    Gpu.review_seconds = 0  # at every step, and not at one that the machine's speed decides
     with mx.gpu():
         net = nets.ready(lambda: vision.get_model(name), mode)
         trainer = autofit.Trainer(net, "nag") if is_fitted else gluon.Trainer(net.collect_params(), "nag")

@@ -67,7 +67,6 @@ class Gpu(Device):
         self._ctx = ctx
         self._has_pool = False
         self._last_look: _Look | None = None
-        self._last_review: _Look | None = None
 
     @cached_property
     def _card(self) -> nvidia.Card | None:
@@ -108,9 +107,9 @@ class Gpu(Device):
 
     def rough_room(self) -> int:
         """While the free memory stays as it is, so does the room, and the pool is left alone."""
-        (free, total), last = self._memory(), self._last_review
+        (free, total), last = self._memory(), self._last_look
         if last is None or abs(free - last.free) > _NOTABLE_SHARE * total:
-            last = self._last_review = _Look(free, self.room())
+            last = self._last_look = _Look(free, self.room())
         return last.room
 
     def grants(self, nbytes: int) -> bool:

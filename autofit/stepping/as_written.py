@@ -26,7 +26,7 @@ from ..planning.plan import Plan
 from ..planning.program import MOST_ELEMENTS
 from ..splitting.assignment import assign_rows
 from ..tracing.snapshots import Snapshot
-from ..tracing.tape import Call, Invocation, State, Tensor
+from ..tracing.tape import LARGE, Call, Invocation, State, Tensor
 from ..tracing.templates import expand, facts_of
 from .budget import Budget
 from .context import Context, Memory
@@ -103,7 +103,7 @@ class AsWritten:
         if forecast is None or tape.is_mixed or len(tape.pending) > 1:
             return
         if not call.is_view and self.forecast is None:
-            if not self._admit(forecast):
+            if self._is_crowded(forecast) or not self._admit(forecast):
                 return
             self._publish(forecast, tape.run, quietly=True)
         self._run(tape.pending)
@@ -157,7 +157,9 @@ class AsWritten:
         key = (frozenset(last.values()), len(calls), *(head.call and head.call.prefix for head in heads))
         if key in self._too_large or (not is_final and not self._too_large.isdisjoint(last.values())):
             return None
-        forecast = self._known.get(key) or self._forecast(calls, heads)
+        forecast = self._known.get(key)
+        if forecast is None or (self.forecast is None and self._is_crowded(forecast)):
+            forecast = self._forecast(calls, heads)
         self._prefixes += [call.prefix for call in calls if call.state is State.PENDING]
         if forecast is None:
             self._too_large.add(key)
@@ -241,6 +243,15 @@ class AsWritten:
                     device, need, found.held - found.static, budget, memory, copies == 1 and not account.backend.gpu
                 )
         return None
+
+    def _is_crowded(self, forecast: Forecast) -> bool:
+        """By results that the script has come to hold since. It often drops them when the net's call returns."""
+        held = [each for each in self._tape.stored if each.is_held and each.source is None]
+        for share in forecast.shares:
+            sizes = {each.storage: each.spec.nbytes for each in held if each.spec.device == share.device}
+            if sum(sizes.values()) - share.budget.held > max(LARGE, share.budget.room - share.need.total):
+                return True
+        return False
 
     def _admit(self, forecast: Forecast) -> bool:
         context = self._context

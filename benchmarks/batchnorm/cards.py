@@ -15,7 +15,7 @@ from tests.support.nets import backward
 
 from .training import failure, kind_of, row
 
-PLAIN_MIB, ROWS, STEPS = 12_784, 128, 4
+PLAIN_MIB, ROWS, STEPS = 12_784, 128, 5
 SHARES = (1.05, 0.5, 0.25, 0.125)
 SGD = {"learning_rate": 0.1, "momentum": 0.9}
 

@@ -328,3 +328,22 @@ def test_weights_that_a_fused_rnn_reads_through_views_count_once():
     with autofit.Trainer(net, "sgd", memory_limit="20MiB"), pytest.raises(autofit.DoesNotFitError) as raised:
         backward(net, numbers(2, 1, 512), labels(10, 2, 1))
     assert re.search(r"parameters 8.* MiB, gradients 8.* MiB, the batch's inputs [\d.]+ KiB", str(raised.value))
+
+
+def predicting_in_a_loop(limit):
+    net, x = ready(lambda: nn.Dense(16384, in_units=8)), numbers(1024, 8)
+    nd.waitall()
+    with autofit.enable(memory_limit=limit):
+        for step in range(4):
+            if step == 1:
+                memcap.reset_peak()
+            scores = net(x)  # while the last batch's are still held
+            scores.sum().asscalar()
+            nd.waitall()
+    return memcap.peak()
+
+
+def test_the_last_batchs_outputs_count_against_a_step_that_is_known_to_fit():
+    roomy = isolated(predicting_in_a_loop, None)
+    peak = isolated(predicting_in_a_loop, roomy - 24 * MIB)
+    assert peak <= roomy - 24 * MIB
