@@ -15,6 +15,7 @@ from ..execution.check import Status
 from ..planning.plan import Plan
 
 logger = logging.getLogger("autofit")
+_SMALL_STACK = 512 << 10
 _PATIENCE, _BETWEEN_REPORTS = 2, 5  # seconds
 
 
@@ -72,7 +73,11 @@ class Reporter:
                 logger.info("autofit: %s (%.0f s)", doing(), time.monotonic() - start)
                 seconds = _BETWEEN_REPORTS
 
-        threading.Thread(target=tell, name="autofit-progress", daemon=True).start()
+        usual = threading.stack_size(_SMALL_STACK)  # under a resource limit, the usual 8 MiB would come off the budget
+        try:
+            threading.Thread(target=tell, name="autofit-progress", daemon=True).start()
+        finally:
+            threading.stack_size(usual)
         try:
             yield
         finally:

@@ -284,8 +284,8 @@ def with_a_model_that_reads_low():
     build, x, y = workload("mlp", 128)
     net, true = ready(build, "imperative", x[:1]), Backend.allocated
     with mock.patch.object(Backend, "allocated", lambda self, n: true(self, n) * 2 // 3 if n > MIB else n):
-        trainer = autofit.Trainer(net, "sgd", memory_limit=100 * MIB)
-        with pytest.warns(autofit.AutofitWarning, match=r"100 MiB was exceeded by \d\d.* MiB") as caught:
+        trainer = autofit.Trainer(net, "sgd", memory_limit=64 * MIB)
+        with pytest.warns(autofit.AutofitWarning, match=r"64 MiB was exceeded by \d\d.* MiB") as caught:
             for step in range(4):
                 if step == 2:
                     memcap.reset_peak()
@@ -296,7 +296,7 @@ def with_a_model_that_reads_low():
 
 def test_a_limit_that_was_passed_after_all_is_reported_once_and_then_kept():
     count, peak = isolated(with_a_model_that_reads_low)
-    assert count == 1 and peak <= 100 * MIB
+    assert count == 1 and peak <= 64 * MIB
 
 
 def test_a_long_search_shows_its_progress(caplog, monkeypatch):
