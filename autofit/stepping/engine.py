@@ -289,6 +289,9 @@ class Engine:
 
     def isolate(self) -> None:
         """Before the patches go: nothing on the tape may depend on arrays that the script can write to."""
+        with self._runner.working():
+            if not all(meeting.is_complete for meeting in self.meetings.of(self.tape.pending)):
+                self._runner.take_back()  # as written, such a SyncBatchNorm would block the engine for ever
         self.settle()
         with self._runner.working():
             for tensor in self.tape.stored:

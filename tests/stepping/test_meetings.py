@@ -165,10 +165,15 @@ def test_on_the_cpu(options):
     assert all(nets.error(got[name], want[name]) < 1e-3 for name in want)
 
 
-@pytest.mark.parametrize("is_read", [True, False])
-def test_a_missing_device_is_an_error_where_plain_gluon_hangs(is_read):
+def with_a_missing_device(is_read):
     net = nets.ready(lambda: nets.stack(layers(2), nn.Dense(4)))
     with autofit.Trainer(net, *SGD, micro_batch=2) as trainer, pytest.raises(autofit.SplitError, match="num_devices"):
         loss, _ = forward(net, nets.numbers(4, 3, 8, 8), nets.labels(4, 4))
         loss.asnumpy() if is_read else loss.backward()
         trainer.step(4)
+    mx.nd.waitall()
+
+
+@pytest.mark.parametrize("is_read", [True, False])
+def test_a_missing_device_is_an_error_where_plain_gluon_hangs(is_read):
+    isolated(with_a_missing_device, is_read, seconds=60)
