@@ -1,14 +1,13 @@
 """What recomputation saves and costs, by the allocator's true peak.
 
-python -m benchmarks.recomputation [nets] [depth] [curves]
+python -m benchmarks.recomputation [nets] [depth]
 """
 
 import sys
 from functools import partial
 
 import numpy as np
-from matplotlib.figure import Figure
-from mxnet import gluon, nd, random
+from mxnet import gluon, random
 from mxnet.gluon import nn
 from tabulate import tabulate
 
@@ -98,44 +97,7 @@ def depth():
     print(tabulate(rows, ("MiB at depth", *depths, "exponent"), floatfmt=".2f"))
 
 
-def losses(limit, batchnorm, steps=40, rows=96):
-    from gluoncv.model_zoo import get_model
-    from sklearn.datasets import load_digits
-
-    quiet()
-    digits, order = load_digits(), np.random.RandomState(0)
-    images = np.kron(digits.images / 8 - 1, np.ones((3, 3)))[:, None].repeat(3, axis=1)
-    model = Model(ready(lambda: get_model("cifar_resnet56_v1"), "hybrid"), None, None)
-    settings = "sgd", {"learning_rate": 0.02, "momentum": 0.9}
-    memcap.set_cap(limit or 0)
-    if limit:
-        trainer = autofit.Trainer(model.net, *settings, memory_limit=limit, batchnorm=batchnorm)
-    else:
-        trainer = gluon.Trainer(model.net.collect_params(), *settings)
-    found = []
-    for _ in range(steps):
-        picked = order.choice(len(images), rows, replace=False)
-        loss = loops.backward(model, nd.array(images[picked]), nd.array(digits.target[picked]))
-        trainer.step(rows)
-        found.append(loss.mean().asscalar())
-    return np.array(found), memcap.peak(), limit and trainer.plan
-
-
-def curves():
-    unlimited, need, _ = isolated(losses, None, None, seconds=900)
-    figure = Figure(figsize=(7, 3.5), layout="constrained")
-    axes = figure.subplots()
-    axes.plot(unlimited, "k", linewidth=4, alpha=0.25, label=f"gluon.Trainer, {need // MIB} MiB")
-    for batchnorm in ("exact", "per_micro_batch"):
-        found, _, plan = isolated(losses, need // 2, batchnorm, seconds=900)
-        print(f"{batchnorm}: {plan.one_line()}; the loss strays by up to {np.abs(found / unlimited - 1).max():.1e}")
-        axes.plot(found, linewidth=1, label=f'batchnorm="{batchnorm}", {need // 2 // MIB} MiB')
-    axes.set(xlabel="step", ylabel="training loss", yscale="log")
-    axes.legend()
-    figure.savefig("docs/images/batchnorm.png", dpi=110)
-
-
 if __name__ == "__main__":
-    for part in (nets, depth, curves):
+    for part in (nets, depth):
         if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             part()

@@ -1,5 +1,6 @@
 """Exact plans on the CPU: checkpoints against a cut by hand with the same peak, and a fifth against plain Gluon."""
 
+import warnings
 from functools import partial
 
 from mxnet import autograd, gluon
@@ -30,6 +31,7 @@ def _model():
         net.add(*(nets.stack(*layers[start:stop]) for start, stop in zip(cuts, cuts[1:])))
         return net
 
+    warnings.filterwarnings("ignore", "All children of this Sequential")
     x = nets.numbers(ROWS, 3, 32, 32)
     return Model(nets.ready(build, "hybrid", x[:2]), x, nets.labels(10, ROWS))
 
