@@ -92,6 +92,8 @@ def test_the_word_model_fits_its_default_limit_and_exports(tmp_path):
     assert plan.micro_batch < plan.batch
     net = gluon.SymbolBlock.imports(f"{prefix}-symbol.json", ["data0", "data1", "data2"], f"{prefix}-0000.params")
     logits, *_ = net(nd.zeros((3, 2)), nd.zeros((1, 2, 128)), nd.zeros((1, 2, 128)))
+    nd.waitall()  # nothing of this test is to run during the next
+    assert np.isfinite(logits.asnumpy()).all()
     assert logits.shape == (6, len(Path(f"{prefix}-words.txt").read_text("utf-8").splitlines())) == (6, 10_000)
 
 
