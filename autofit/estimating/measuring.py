@@ -117,6 +117,7 @@ class Trials:
         """The memory that a batch takes in a steady loop."""
         device, args = device_of(self._ctx), inputs.batch(range(rows), self._ctx)
         shed_caches(self._ctx, self._blocks)
+        # Old arrays that were collected during the measurement would hide as much of it.
         with without_collecting(), attempt(), device.meter() as meter:
             first_held, outputs, _ = self._one_pass(args, meter)
             # Again, to meet the caches and workspaces that the first pass has left, and until no brief peak is missed.

@@ -24,9 +24,9 @@ from .patching import patched
 Original = Callable[..., Any]
 
 _COMPILED = "_call_cached_op"
+_HOROVOD = "horovod.mxnet.mpi_ops"
 _wait_for_all = _LIB.MXNDArrayWaitAll
 # For each C function that writes to arrays, the argument that is one of them or a list of them. None: it is not told.
-_HOROVOD = "horovod.mxnet.mpi_ops"
 _WRITERS = {
     "MXNDArraySyncCopyFromCPU": 0,
     "MXNDArraySyncCopyFromNDArray": 0,
