@@ -100,6 +100,51 @@ def test_a_workspace_that_jumps_at_a_size_that_no_trial_has_run():
     assert plans[-1].is_exact and not figures.refusals
 
 
+def held_under_a_limit(mib, other_mib):
+    """Beside arrays of the script's own. Also the allocations of a last step, and what is held after `close`."""
+    warnings.filterwarnings("error", ".*exceeded")
+    with mx.gpu():
+        net, _others = nets.ready(vision.squeezenet1_1, "hybrid"), nd.empty(other_mib * MIB + 1, dtype="uint8")
+        with autofit.Trainer(net, "sgd", memory_limit=mib * MIB) as trainer:
+            for rows in (64, -64, 23, -17, 64, 64, 64, 64):
+                before, x = card.read().allocations, nd.zeros((abs(rows), 3, 224, 224))
+                (nets.backward(net, x, nd.zeros(rows)), trainer.step(rows)) if rows > 0 else net(x).asnumpy()
+                del x
+                nd.waitall()
+        figures = card.read()
+        for size in (mib, mib + 32):
+            nd.empty(size * MIB, dtype="uint8")
+            nd.waitall()
+    return figures.peak // MIB - FIXED_MIB - other_mib, figures.allocations - before, card.read().held // MIB
+
+
+@pytest.mark.parametrize("pool, other_mib", [("Naive", 0), ("Naive", 800), ("Round", 0)])
+def test_the_pools_idle_blocks_stay_under_the_limit_too(pool, other_mib):
+    env = {**VALUELESS, "MXNET_GPU_MEM_POOL_TYPE": pool}
+    peak, allocations, later = card.on_card(held_under_a_limit, 500, other_mib, mib=4000, env=env)
+    assert peak <= 500 and allocations < 30 and later > FIXED_MIB + other_mib + 1000
+
+
+def with_an_array_that_nothing_foresees():
+    with mx.gpu():
+        net = nets.ready(lambda: nn.Dense(4096, in_units=8))
+        trainer, invoke = autofit.Trainer(net, "sgd", memory_limit="64MiB", micro_batch=1024), invoking.apply
+
+        def wasteful(*args):
+            nd.empty(80 * MIB, dtype="uint8")
+            return invoke(*args)
+
+        with mock.patch.object(invoking, "apply", wasteful), pytest.warns(autofit.AutofitWarning) as caught:
+            nets.backward(net, nd.zeros((2048, 8)), nd.zeros(2048))
+            trainer.step(2048)
+    return [str(each.message) for each in caught if "exceeded" in str(each.message)]
+
+
+def test_a_limit_that_was_passed_on_a_card_is_told():
+    (message,) = card.on_card(with_an_array_that_nothing_foresees, mib=1000, env=VALUELESS)
+    assert "64 MiB was exceeded by" in message
+
+
 def with_a_neighbour():
     with mx.gpu():
         net, x, y = nets.ready(vision.squeezenet1_1, "hybrid"), nd.zeros((64, 3, 224, 224)), nd.zeros(64)

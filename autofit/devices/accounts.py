@@ -100,6 +100,12 @@ class Account:
                 self._shed()
         self.warm[need.key] = need
 
+    def confine(self, need: Need, room: int | None, was_warm: bool) -> None:
+        """`room` is what the limit leaves for the step, and for what MXNet keeps from earlier ones."""
+        if self.device.can_confine:
+            resident = self._resident() - need.resident * (not was_warm)
+            self.device.confine(None if room is None else room - resident, need.total - resident)
+
     def grants(self, need: Need, is_sure: bool, was_warm: bool) -> bool:
         """Asks the device before a step: a refusal there harms nothing.
 

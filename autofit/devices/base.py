@@ -34,6 +34,10 @@ class Device(ABC):
         """The bytes that `room` leaves out for libraries, but that plain Gluon's arrays can take."""
         return 0
 
+    @property
+    def can_confine(self) -> bool:
+        return False
+
     @abstractmethod
     def room(self) -> int:
         """The bytes that MXNet can still allocate, on top of its live arrays. The engine must be idle."""
@@ -45,6 +49,13 @@ class Device(ABC):
     @abstractmethod
     def grants(self, nbytes: int) -> bool:
         """False if the device would refuse this much more now. Asked at every step, so it must be cheap."""
+
+    def confine(self, room: int | None, need: int) -> None:  # noqa: B027
+        """Lets a pool hold no more than `room` beside the arrays that are alive now, for a step that needs `need`."""
+
+    def limit_meter(self) -> ContextManager[Meter] | None:
+        """Of no more than a limit counts. None if that cannot be told apart."""
+        return self.meter()
 
     @abstractmethod
     def meter(self) -> ContextManager[Meter]:

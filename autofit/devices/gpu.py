@@ -16,11 +16,11 @@ import contextlib
 import os
 import threading
 from functools import cached_property
-from typing import Callable, Iterator, NamedTuple
+from typing import Callable, ContextManager, Iterator, NamedTuple
 
 import mxnet as mx
 
-from ..internals import native, storage
+from ..internals import native, pools, storage
 from ..sizes import MIB
 from . import nvidia
 from .base import Device, Meter
@@ -62,11 +62,32 @@ class _PoolMeter:
         self._mark = self._polled = max(_SLAB, self.now())
 
 
+@contextlib.contextmanager
+def _polling(meter: _PoolMeter) -> Iterator[Meter]:
+    done = threading.Event()
+
+    def poll() -> None:
+        with contextlib.suppress(mx.MXNetError):  # a broken context is reported to the thread that uses it
+            while not done.wait(_POLL_SECONDS):
+                meter.poll()
+
+    poller = threading.Thread(target=poll, name="autofit-meter", daemon=True)
+    poller.start()
+    try:
+        yield meter
+    finally:
+        done.set()
+        poller.join()
+
+
 class Gpu(Device):
     def __init__(self, ctx: mx.Context) -> None:
         self._ctx = ctx
         self._has_pool = False
         self._last_look: _Look | None = None
+        self._confined_for: tuple[int, int, int] | None = None
+        self._percent = 0
+        self._slack = 0  # what a confined pool may hold beyond its room
 
     @cached_property
     def _card(self) -> nvidia.Card | None:
@@ -89,13 +110,25 @@ class Gpu(Device):
     def reserve(self) -> int:
         return nvidia.pool_reserve(self._memory().total)
 
-    def _empty_pool(self) -> None:
+    @cached_property
+    def _pool(self) -> pools.Pool | None:
+        self._create_pool()
+        return pools.pool_of(self._ctx)
+
+    @property
+    def can_confine(self) -> bool:
+        return self._pool is not None
+
+    def _create_pool(self) -> None:
         if not self._has_pool:
             # The first allocation creates the pool, and `empty_cache` fails without one. Running an operator also
             # creates the streams and library handles, whose memory must not count as room.
             native.workspaces(self._ctx)
             mx.nd.zeros(1, self._ctx).wait_to_read()  # not for other cards, whose SyncBatchNorm may be waiting for this
             self._has_pool = True
+
+    def _empty_pool(self) -> None:
+        self._create_pool()
         storage.empty_pool(self._ctx)
         self._last_look = None
 
@@ -106,8 +139,10 @@ class Gpu(Device):
         return max(0, min(free, by_nvml.free if by_nvml else free) - nvidia.pool_reserve(total))
 
     def rough_room(self) -> int:
-        """While the free memory stays as it is, so does the room, and the pool is left alone."""
-        (free, total), last = self._memory(), self._last_look
+        """The pool is left alone. Where its books cannot be read, the room stands while the free memory does."""
+        pool, (free, total), last = self._pool, self._memory(), self._last_look
+        if pool is not None:
+            return max(0, free + pool.idle() - nvidia.pool_reserve(total))
         if last is None or abs(free - last.free) > _NOTABLE_SHARE * total:
             last = self._last_look = _Look(free, self.room())
         return last.room
@@ -115,15 +150,43 @@ class Gpu(Device):
     def grants(self, nbytes: int) -> bool:
         """Idle blocks read as taken, and emptying the pool at every step would undo its purpose.
 
-        So the room found by emptying it stands, less whatever the free memory has fallen by since just before that.
-        If that has risen, someone else has emptied the pool, and the comparison no longer holds.
+        Where its books cannot be read, the room found by emptying it stands, less whatever the free memory has fallen
+        by since just before that. If that has risen, someone else has emptied the pool, and the comparison is void.
         """
-        (free, total), last = self._memory(), self._last_look
+        pool, (free, total), last = self._pool, self._memory(), self._last_look
         if nbytes <= free - nvidia.pool_reserve(total):
             return True
+        if pool is not None:
+            return nbytes <= self.rough_room() or nbytes <= self.room()
         if last is None or free > last.free + _DRIFT or nbytes > last.room - max(0, last.free - _DRIFT - free):
             last = self._last_look = _Look(free, self.room())
         return nbytes <= last.room
+
+    def confine(self, room: int | None, need: int) -> None:
+        """Through the reserve, which is in whole percents of the card: it errs low where that leaves the need."""
+        if (pool := self._pool) is None:
+            return
+        if room is None:
+            self._confined_for = None
+            return pool.set_reserve(pool.usual_reserve)
+        free, total = self._memory()
+        if self._confined_for != (free, room, need):
+            self._confined_for, available = (free, room, need), free + pool.idle()
+            self._percent = 100 * (available - room) // total + 1
+            self._percent -= available - total * self._percent // 100 < need
+            left_free = total * self._percent // 100
+            self._slack = max(0, available - left_free - room)
+            if free < left_free:
+                self._empty_pool()
+        return pool.set_reserve(self._percent)
+
+    def limit_meter(self) -> ContextManager[Meter] | None:
+        """A confined pool passes its room only where the living arrays do. The driver also counts cuDNN's kernels."""
+        if (pool := self._pool) is None:
+            return None
+        self._empty_pool()
+        before = pool.held()
+        return _polling(_PoolMeter(lambda: pool.held() - before - self._slack, self._empty_pool, 0))
 
     def _held_by_this_process(self) -> int | None:
         return self._card.holders().get(os.getpid()) if self._card else None
@@ -148,23 +211,9 @@ class Gpu(Device):
 
         return growth
 
-    @contextlib.contextmanager
-    def meter(self) -> Iterator[Meter]:
+    def meter(self) -> ContextManager[Meter]:
         is_listed = self._is_listed  # first, because `room` returns the probe's block to the driver
-        room = self.room()
+        room = min(self.room(), self._confined_for[1] if self._confined_for else 1 << 62)
         # The pool lets go when what it holds, plus one request, passes the room. One of the two is then over half.
         kept_up_to = 0 if os.environ.get("MXNET_GPU_MEM_POOL_TYPE") == "Unpooled" else room // 2
-        meter, done = _PoolMeter(self._growth_from_now(is_listed), self._empty_pool, kept_up_to), threading.Event()
-
-        def poll() -> None:
-            with contextlib.suppress(mx.MXNetError):  # a broken context is reported to the thread that uses it
-                while not done.wait(_POLL_SECONDS):
-                    meter.poll()
-
-        poller = threading.Thread(target=poll, name="autofit-meter", daemon=True)
-        poller.start()
-        try:
-            yield meter
-        finally:
-            done.set()
-            poller.join()
+        return _polling(_PoolMeter(self._growth_from_now(is_listed), self._empty_pool, kept_up_to))

@@ -25,6 +25,7 @@ CPU_SPACE_OFFSET = 72  # of ResourceManagerImpl::cpu_space_, which points to a c
 GPU_MUTEX_OFFSET = 48  # in Storage, after the virtual table and the CPU's mutex
 BULK_SIZE_OFFSET = 24  # of Imperative::backward_bulk_size_, just after variable_count_
 _CPU_MANAGER_OFFSET = 456  # of StorageImpl::storage_managers_[kCPU].head_[0], beyond both mutexes
+_GPU_MANAGER_OFFSET, _MOST_GPUS = _CPU_MANAGER_OFFSET + 328, 16  # the next LazyAllocArray, and the length of its head_
 ENGINE_STOP, ENGINE_START, MANAGER_REQUEST, STORAGE_DIRECT_FREE = 1, 2, 0, 3  # places in the virtual tables
 TEMP_SPACE = 1  # ResourceRequest::kTempSpace
 _CPU = 1  # Context::kCPU
@@ -60,6 +61,7 @@ def peek(address: int, kind: Any = c_size_t) -> Any:
     """A copy of what lies at the address. The kernel makes it, so a wild address gives OSError and no crash."""
     reader, writer = os.pipe()
     try:
+        os.set_blocking(writer, False)  # a pipe may be as small as a page
         os.write(writer, (ctypes.c_char * sizeof(kind)).from_address(address))
         return kind.from_buffer_copy(os.read(reader, sizeof(kind)))
     finally:
@@ -202,12 +204,21 @@ def knows_pool_lock() -> bool:
     )
 
 
+def gpu_storage_manager(number: int) -> tuple[int, str]:
+    """The address of a card's, and the mangled name of one of its methods. The name is empty if it is not known."""
+    with contextlib.suppress(OSError):
+        if knows_pool_lock() and number < _MOST_GPUS:
+            address = peek(singleton("Storage") + _GPU_MANAGER_OFFSET + 2 * WORD * number).value
+            return address, _name_at(peek(peek(address).value).value)
+    return 0, ""
+
+
 def missing() -> list[str]:
     """What autofit goes without on this build, in the user's terms."""
     abilities = {
         knows_workspaces: "freeing workspaces, and repairing them after a failed allocation",
         knows_engine: "restarting the engine after a failed allocation, and freeing MKLDNN's caches",
-        knows_pool_lock: "locking a GPU's memory pool while it is emptied",
+        knows_pool_lock: "locking a GPU's memory pool while it is emptied, and holding its idle blocks to memory_limit",
         knows_bulk_size: "freeing arrays early in a backward pass",
         knows_storage_ids: "telling which arrays share memory",
         knows_graph_nodes: "telling which arrays are in a recorded graph",

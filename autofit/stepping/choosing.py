@@ -184,11 +184,13 @@ class _Search:
             return "checking how MXNet adds up gradients"
         return f"planning a step of {len(self._graph.nodes):,} operators, {planner.tries} plans tried"
 
-    def _pool_room(self, backend: Backend) -> int | None:
-        """The whole card's, since a limit counts only live arrays. The next batch comes before the last goes."""
-        budget, is_pooled = self._budget, backend.gpu and backend.pool != "Unpooled"
-        room = (budget.room + budget.capacity - budget.total - budget.inputs) * len(self._graph.busy_devices)
-        return room if is_pooled and self._is_training else None
+    def _pool_room(self, account: Account) -> int | None:
+        """The next batch comes before the last goes. A pool that cannot be held to a limit has the whole card."""
+        budget, backend = self._budget, account.backend
+        if not (backend.gpu and backend.pool != "Unpooled" and self._is_training):
+            return None
+        beyond_limit = 0 if account.device.can_confine else budget.capacity - budget.total
+        return (budget.room + beyond_limit - budget.inputs) * len(self._graph.busy_devices)
 
     def _checked_program(self, account: Account) -> Program:
         graph, options, context = self._graph, self._options, self._context
@@ -204,7 +206,7 @@ class _Search:
             micro_batches=self.fixed,
             may_lower=self._has_failed,
             may_offload=options.splits,
-            pool_room=self._pool_room(account.backend),
+            pool_room=self._pool_room(account),
         )
         is_leanest = False
         while True:

@@ -120,7 +120,11 @@ class Context:
         native.workspaces(account.ctx)
         was_warm = need.key in account.warm
         account.warm_up(need, budget.room - need.total, budget.total)
-        if not may_refuse or account.grants(need, not budget.is_the_devices, was_warm and need.key in account.warm):
+        was_warm &= need.key in account.warm
+        # A step that passes the limit has been warned of, and should not be slowed as well.
+        is_confined = not budget.is_the_devices and budget.taken + need.total <= budget.total
+        account.confine(need, budget.total - budget.present if is_confined else None, was_warm)
+        if not may_refuse or account.grants(need, not budget.is_the_devices, was_warm):
             return True
         before = account.granted
         if account.find_granted(budget.present, min(budget.room, int(1.02 * need.total)) - account.device.reserve):

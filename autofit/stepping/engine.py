@@ -17,7 +17,7 @@ from ..execution.check import Status
 from ..execution.masks import Mask
 from ..graph import traits
 from ..graph.nodes import Operator
-from ..internals import blocks, casts, graphs, native
+from ..internals import blocks, casts, graphs, native, pools
 from ..internals.arrays import computing_device
 from ..internals.hooks import BackwardRequest, Original
 from ..tracing.tape import Call, Invocation, State, Tensor, calls_behind
@@ -209,6 +209,8 @@ class Engine:
         """Ends all that is open: what the script holds is computed, or kept as a recipe where that is smaller."""
         with self._runner.working():
             tape = self.tape
+            if not all(meeting.is_complete for meeting in self.meetings.of(tape.pending)):
+                self._runner.take_back()  # as written, such a SyncBatchNorm would block the engine for ever
             if tape.pending or (tape.may_have_run and tape.run):
                 self._runner.commit()
             self._runner.decide_on_held()
@@ -289,10 +291,10 @@ class Engine:
 
     def isolate(self) -> None:
         """Before the patches go: nothing on the tape may depend on arrays that the script can write to."""
-        with self._runner.working():
-            if not all(meeting.is_complete for meeting in self.meetings.of(self.tape.pending)):
-                self._runner.take_back()  # as written, such a SyncBatchNorm would block the engine for ever
-        self.settle()
+        try:
+            self.settle()
+        finally:
+            pools.restore_reserves()
         with self._runner.working():
             for tensor in self.tape.stored:
                 if tensor.is_leaf and tensor.readers and tensor.rewritten is None:

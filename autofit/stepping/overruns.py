@@ -1,15 +1,13 @@
-"""Plans rest on a model of memory. So on a CPU the first step near a limit is measured too.
-
-A card cannot be: what its pool holds says little of the living arrays, which are what a limit counts.
-"""
+"""Plans rest on a model of memory. So the first step near a limit is measured too."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-from typing import Callable, Iterator
+from typing import Callable, ContextManager, Iterator
 
 from ..devices.accounts import Account
+from ..devices.base import Meter
 from ..internals import native
 from ..sizes import MIB
 from . import explanations
@@ -35,15 +33,15 @@ class Overruns:
                 self._meters = None
 
     def measure(self, account: Account, budget: Budget, need: int) -> None:
-        if self._meters is None or account.backend.gpu or budget.is_the_devices:
+        if self._meters is None or budget.is_the_devices:
             return
-        if _NEAR * budget.total < budget.taken + need <= budget.total:
-            self._meters.enter_context(self._measured(account, budget, need))
+        if _NEAR * budget.total < budget.taken + need <= budget.total and (meter := account.device.limit_meter()):
+            self._meters.enter_context(self._measured(account, meter, budget, need))
 
     @contextlib.contextmanager
-    def _measured(self, account: Account, budget: Budget, need: int) -> Iterator[None]:
+    def _measured(self, account: Account, metering: ContextManager[Meter], budget: Budget, need: int) -> Iterator[None]:
         before = native.workspaces(account.ctx).nbytes()
-        with account.device.meter() as meter:
+        with metering as meter:
             yield
             used = before + meter.peak()
         if (peak := budget.present + used) > budget.total * (1 + _NOISE_SHARE) + _NOISE:

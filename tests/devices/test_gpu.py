@@ -15,7 +15,7 @@ import pytest
 from mxnet import nd
 
 from autofit.devices import device_of, nvidia
-from autofit.internals import storage
+from autofit.internals import pools, storage
 from autofit.sizes import GIB, MIB
 from tests.support.card import on_card, others_hold, read
 
@@ -300,3 +300,64 @@ def test_cards_are_found_by_address():
 def test_the_real_driver_is_asked_without_mxnet():
     code = "import sys; from autofit.devices import nvidia; nvidia.card_of(0); sys.exit('mxnet' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def books_of_the_pool():
+    started()
+    pool = pools.pool_of(GPU)
+    if pool is None:
+        return None
+    held, idle, _live = pool.held(), pool.idle(), block(64 * MIB)
+    [block(size) for size in (4096, 4096, 8 * MIB, 48 * MIB)]
+    settle()
+    return pool.held() - held, pool.idle() - idle
+
+
+@pytest.mark.parametrize("kind", POOLS)
+def test_the_pools_books_tell_idle_blocks_from_living_arrays(kind):
+    idle = 56 * MIB + 8192
+    assert on_pool(kind, books_of_the_pool) == (None if kind == "Unpooled" else (64 * MIB + idle, idle))
+
+
+def allocations_while_the_pool_drifts():
+    gpu, _ = started()
+    train(gpu, 1)
+    before = read().allocations
+    for size in (16, 32, 48):  # as races between the engine's threads add blocks
+        block(size * MIB)
+        settle()
+        gpu.rough_room()
+        train(gpu, 1)
+    return read().allocations - before
+
+
+@pytest.mark.parametrize("kind", ["Naive", "Round"])
+def test_a_pool_that_grows_a_little_is_still_left_alone(kind):
+    assert on_pool(kind, allocations_while_the_pool_drifts) == 3
+
+
+def on_an_unknown_build(function):
+    with mock.patch.object(pools, "pool_of", lambda ctx: None):
+        return function()
+
+
+def test_a_pool_whose_books_cannot_be_read_is_judged_by_the_free_memory():
+    assert on_pool("Naive", on_an_unknown_build, allocations_in_steady_training) == 0
+    assert on_pool("Naive", on_an_unknown_build, lend_to_a_neighbour) == (False, True, True)
+
+
+def growth_of_a_pool(room):
+    gpu, _ = started()
+    _live, before = block(64 * MIB), read().held
+    gpu.confine(100 * MIB, 80 * MIB)
+    gpu.confine(room, 80 * MIB)
+    for size in (16, 32, 48, 64, 80):
+        block(size * MIB)
+        settle()
+    return read().peak - before
+
+
+@pytest.mark.parametrize("kind", ["Naive", "Round"])
+def test_a_confined_pool_returns_its_idle_blocks_until_it_is_let_go(kind):
+    assert 80 * MIB <= on_pool(kind, growth_of_a_pool, 100 * MIB) <= 100 * MIB
+    assert on_pool(kind, growth_of_a_pool, None) == 240 * MIB
