@@ -89,13 +89,14 @@ class AsWritten:
         self._version = -1
         self._prefixes: list[int] = []  # of this step, committed calls included
         self.forecast: Forecast | None = None  # that the running calls were admitted by
+        self.forecasts: list[Forecast] = []  # all of this step
 
     def _refresh(self) -> None:
         if self._version != self._context.version or len(self._known) + len(self._too_large) > _MOST_KNOWN:
             self._known, self._too_large, self._version = {}, set(), self._context.version
 
     def end_step(self) -> None:
-        self._prefixes, self.forecast = [], None
+        self._prefixes, self.forecast, self.forecasts = [], None, []
 
     def run_if_known(self, call: Call) -> None:
         self._refresh()
@@ -123,8 +124,7 @@ class AsWritten:
         calls = sorted((*tape.run, *pending), key=lambda call: call.serial)
         while (forecast := self._decide(calls, heads, is_final)) is not None:
             if self.forecast is not None or self._admit(forecast):
-                self.forecast = forecast
-                self._risk(forecast)
+                self._adopt(forecast)
                 self._publish(forecast, calls, quietly=forecast.is_training and not is_final)
                 self._run(pending)
                 return True
@@ -264,11 +264,12 @@ class AsWritten:
             if not context.admit(context.books.account(share.device), share.need, share.budget):
                 self._refresh()
                 return False
-        self.forecast = forecast
-        self._risk(forecast)
+        self._adopt(forecast)
         return True
 
-    def _risk(self, forecast: Forecast) -> None:
+    def _adopt(self, forecast: Forecast) -> None:
+        self.forecast = forecast
+        self.forecasts.append(forecast)
         for share in forecast.shares:
             self._context.risk(share.device, share.budget, share.memory, share.need.total)
 

@@ -115,7 +115,9 @@ class Context:
             if len(self.books.accounts) == 1:  # CPU devices share the heap
                 self.overruns.measure(self.books.account(device), budget, need)
 
-    def admit(self, account: Account, need: Need, budget: Budget, may_refuse: bool = True) -> bool:
+    def admit(
+        self, account: Account, need: Need, budget: Budget, may_refuse: bool = True, can_redo: bool = True
+    ) -> bool:
         """Makes way for a step, and asks the device. False if that has less than thought, which lowers the budget."""
         native.workspaces(account.ctx)
         was_warm = need.key in account.warm
@@ -124,8 +126,10 @@ class Context:
         # A step that passes the limit has been warned of, and should not be slowed as well.
         is_confined = not budget.is_the_devices and budget.taken + need.total <= budget.total
         account.confine(need, budget.total - budget.present if is_confined else None, was_warm)
-        if not may_refuse or account.grants(need, not budget.is_the_devices, was_warm):
+        if not may_refuse or account.grants(need, can_redo and not budget.is_the_devices, was_warm):
             return True
+        if not can_redo:
+            return False
         before = account.granted
         if account.find_granted(budget.present, min(budget.room, int(1.02 * need.total)) - account.device.reserve):
             if account.granted is not None and account.granted < (before or budget.total):

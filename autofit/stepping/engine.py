@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from typing import Any, Callable, Iterable, Sequence
+from typing import Any, Callable, Hashable, Iterable, Sequence
 
 import mxnet as mx
 import numpy as np
@@ -22,7 +22,7 @@ from ..internals.arrays import computing_device
 from ..internals.hooks import BackwardRequest, Original
 from ..tracing.tape import Call, Invocation, State, Tensor, calls_behind
 from ..tracing.templates import expand, facts_of
-from ..tracing.threads import untraced
+from ..tracing.threads import thread, untraced
 from ..tracing.writes import preserve
 from . import backward, barriers, explanations
 from .context import Context
@@ -42,6 +42,7 @@ class Engine:
         self.calls = 0  # of outermost blocks
         self.as_written, self.planned = self._runner.as_written, self._runner.planned
         self.meetings, self.postponed = self._runner.meetings, Postponed(self._backward, lambda: self.lock)
+        self.routines = self._runner.routines
         self._runner.catch_up = self.postponed.flush
         self._unsettled: list[tuple[int, str]] = []  # blocks called since the last step ended, and on which device
         self._was_seeded = False
@@ -57,7 +58,7 @@ class Engine:
 
     # Calls
 
-    def begin_call(self, block: Block, invocation: Invocation, device: str) -> None:
+    def begin_call(self, block: Block, invocation: Invocation, device: str, signature: Hashable) -> None:
         tape, device = self.tape, computing_device(device)
         if invocation.recording:
             recovery.begin_training_call()
@@ -78,11 +79,18 @@ class Engine:
                 self.settle()
             if not self._unsettled:
                 tape.large_results.clear()
-                self._review(invocation, device)
+                for each in {device, *(name for name in self.context.books.accounts if name[:3] == device[:3])}:
+                    self._review(each, invocation.recording)
+                options = invocation.fitting and invocation.recording and invocation.fitting.options
+                if options and options.memory_limit and not options.micro_batch:
+                    self.context.make_room_for_weights(device, options.memory_limit)
+                self.routines.watch(signature)
+            if threading.current_thread() is not threading.main_thread():
+                self.routines.rule_out()
             self._unsettled.append((id(block), device))
             self.calls += 1
 
-    def _review(self, invocation: Invocation, device: str) -> None:
+    def _review(self, device: str, is_training: bool) -> None:
         """Before a step: notices what has changed since the last."""
         context, books = self.context, self.context.books
         account, standing = books.account(device), books.standing(device)
@@ -90,13 +98,10 @@ class Engine:
             self._standings[device] = total
             context.replan()
         was_lowered = account.granted is not None
-        if account.ceilings[invocation.recording].note_step():
+        if account.ceilings[is_training].note_step():
             context.replan(explanations.RELIEVED)
         if not self.tape.run and account.review(lambda: books.budget(device).present):
             context.replan(explanations.RELIEVED if was_lowered else None)
-        limit = invocation.fitting and invocation.recording and invocation.fitting.options.memory_limit
-        if limit and not invocation.fitting.options.micro_batch:
-            context.make_room_for_weights(device, limit)
 
     def default_batch_axis(self) -> Any:
         """For blocks that nothing trains. Beside fitted nets those are losses and teachers, with axes of their own."""
@@ -110,7 +115,8 @@ class Engine:
 
     def noted(self, call: Call) -> None:
         """Under the lock."""
-        self.meetings.note(call)
+        if self.meetings.note(call):
+            self.routines.rule_out()
         with untraced():
             if self._runner.has_missed_a_failure:
                 with self._runner.working():
@@ -129,6 +135,39 @@ class Engine:
             for each in expand(call):
                 if (traits.samples(each.op, each.training) or each.op.name == "Custom") and each.living_outputs:
                     self.planned.run(each.living_outputs)
+
+    # Steps that go straight through
+
+    def begin_routine(self, signature: Hashable) -> bool:
+        routine, tape = self.routines.ready(signature), self.tape
+        if routine is None or self._unsettled or tape.pending or tape.run:
+            return False
+        if threading.current_thread() is not threading.main_thread():
+            return False
+        with self._runner.working():
+            tape.large_results.clear()
+            for device in routine.shares:
+                self._review(device, True)
+            if not self.routines.follow(signature):
+                return False
+            recovery.begin_training_call()
+            self.calls += 1
+            return True
+
+    def leave_routine(self) -> None:
+        with self.lock:
+            self.routines.depart()
+            self._unsettled.append((0, ""))
+
+    def run_straight(self, request: BackwardRequest, is_last: bool) -> None:
+        try:
+            with recovery.gradient_at_stake():
+                recovery.refuse_if_unanswered()
+                request.run(request.heads, request.head_grads)
+        finally:
+            casts.forget_casts()
+            if is_last:
+                self.routines.end_step()
 
     # Values and gradients
 
@@ -174,6 +213,8 @@ class Engine:
                 recovery.refuse_if_unanswered()
                 with self._runner.working(), context.overruns.while_the_script_waits():
                     backward.run(self._runner, asked)
+                    if not request.retain:
+                        self.routines.learn(self.as_written.forecasts)
         finally:
             casts.forget_casts()
             if not request.retain and not self.meetings.early:
@@ -200,6 +241,7 @@ class Engine:
         self.tape.step += 1
         self.tape.forget_leaves()
         self.as_written.end_step()
+        self.routines.end_step()
         self._unsettled, self._was_seeded = [], False
         self.context.journal.close()
         for account in self.context.books.accounts.values():
@@ -235,7 +277,7 @@ class Engine:
 
     def before_draw(self, device: str | None = None, is_seed: bool = False) -> None:
         """Pending calls draw first, as they would have. In a step that does not fit, only a new seed makes them."""
-        if not self._drawing(device) and not (is_seed and self._unsettled):
+        if not (self.tape.pending and self._drawing(device)) and not (is_seed and self._unsettled):
             return
         with self._runner.working():
             self._was_seeded |= is_seed
@@ -275,6 +317,13 @@ class Engine:
             for tensor in at_stake():
                 if tensor.is_leaf or storages is not None:
                     preserve(self.tape, tensor)
+
+    def before_marking(self) -> None:
+        """A parameter's grad_req may have become "add", which only a traced step checks."""
+        self.tape.forget_leaves()
+        self.routines.forget()
+        if thread.expected is not None:
+            self.leave_routine()
 
     def initialise(self, original: Original, param: Parameter) -> None:
         self.before_draw("cpu")  # where Gluon runs all initialisers

@@ -59,14 +59,16 @@ class Meetings:
         self._changed, self._patience = threading.Condition(), _PATIENCE
         self.early: list[Backward] = []  # passes that wait for the other devices'
 
-    def note(self, call: Call) -> None:
+    def note(self, call: Call) -> bool:
+        """False if it meets no other."""
         if (key := facts_of(call).meeting) is None:
-            return
+            return False
         device, waiting = call.specs[0].device, [each for each in self._open.get(key, ()) if each.calls]
         meeting = next((each for each in waiting if device not in each.members), None) or Meeting(key[1])
         meeting.members[device], self._of[call] = weakref.ref(call), meeting
         self._open[key] = [each for each in dict.fromkeys((*waiting, meeting)) if not each.is_complete]
         self.announce()
+        return True
 
     def of(self, calls: Iterable[Call]) -> list[Meeting]:
         return list(dict.fromkeys(filter(None, map(self._of.get, calls)))) if self._of else []

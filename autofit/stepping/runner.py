@@ -21,6 +21,7 @@ from .as_written import AsWritten
 from .context import Context
 from .meetings import Meetings
 from .planned import Planned
+from .routines import Routines
 from .work import owes_statistics
 
 
@@ -30,7 +31,7 @@ class Runner:
         self.lock = threading.RLock()
         self.as_written = AsWritten(context, functools.partial(protect, self.tape))
         self.planned = Planned(context, functools.partial(protect, self.tape))
-        self.meetings = Meetings()
+        self.meetings, self.routines = Meetings(), Routines(context)
         self.catch_up: Callable[[Sequence[str] | None], None] = lambda _: None  # runs postponed backward passes
         self._failures_seen = recovery.record.count
 
@@ -68,6 +69,7 @@ class Runner:
 
     def take_back(self) -> None:
         tape, meetings = self.tape, self.meetings
+        self.routines.rule_out()
         if meetings.are_kept_waiting(tape.pending):
             self.as_written.force(())
         recovery.record.is_meeting &= not all(meeting.is_complete for meeting in meetings.of(tape.run))

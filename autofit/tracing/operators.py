@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .tracer import Tracer
 
 _GROWS = re.compile(r"one_hot|broadcast_\w+|tile|repeat|(batch_)?dot")  # may make much of little
+_METHODS = ("Cast", "slice")  # a deferred array notes these by itself, so no log has them
 
 
 class _Known(NamedTuple):
@@ -55,7 +56,14 @@ def invoke(
     tracer: Tracer, original: Original, handle: int, arrays: Any, keys: Any, values: Any, out: Any, *flags: bool
 ) -> Any:
     known = _known(handle, tuple(keys), tuple(map(str, values)))
-    is_deferred = any(alias_of(array) is not None or id(array) in thread.sparse for array in arrays)
+    if (
+        out is None
+        and not known.is_barrier
+        and known.op.name not in _METHODS
+        and tracer.goes_straight(known.key, arrays)
+    ):
+        return original(handle, arrays, keys, values, out, *flags)
+    is_deferred = any(map(alias_of, arrays)) or not thread.sparse.keys().isdisjoint(map(id, arrays))
 
     def at_once(*given: NDArray, out: Any = out) -> Any:
         return original(handle, given, keys, values, out, *flags)

@@ -235,6 +235,10 @@ class Tape:
     def stored(self) -> list[Tensor]:
         return [tensor for tensor in list(self._stored) if tensor.data is not None]
 
+    @property
+    def may_have_stored(self) -> bool:
+        return bool(self._stored)
+
     def stored_in(self, storages: Iterable[int]) -> list[Tensor]:
         if (index := self._by_storage) is None:
             index = {}

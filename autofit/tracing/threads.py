@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from typing import Any, NamedTuple
+from collections import Counter
+from typing import Any, Hashable, NamedTuple
 
 from mxnet.ndarray import NDArray
 
@@ -33,6 +34,9 @@ class _Thread(threading.local):
     entry: Argument | None = None
     step = -1
     prefix = 0
+    # How often a step makes each call, by its signature.
+    log: Counter[Hashable] | None = None  # of a traced step
+    expected: dict[Hashable, int] | None = None  # what is left of a step that goes straight through
 
     def __init__(self) -> None:
         self.sparse: dict[int, NDArray] = {}

@@ -13,7 +13,7 @@ import itertools
 import os
 import sys
 import weakref
-from typing import Any, Callable, Iterable, Iterator, Protocol, Sequence
+from typing import Any, Callable, Hashable, Iterable, Iterator, Protocol, Sequence
 
 import mxnet as mx
 import numpy as np
@@ -37,6 +37,7 @@ __all__ = ["Tracer", "is_inside_a_block", "untraced"]
 
 _LIBRARIES = (os.path.dirname(mx.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _FUNCTION = "forward_backward"
+_BACKWARD = 0  # as a callee
 _COMPILED = Operator("CachedOp")
 
 
@@ -48,7 +49,16 @@ class Engine(Protocol):
     def covers(self, block: Block, args: Sequence[Any], is_outermost: bool) -> Any:
         """The block's fitting, True if it is traced without one, or None."""
 
-    def begin_call(self, block: Block, invocation: Invocation, device: str) -> None: ...
+    def begin_call(self, block: Block, invocation: Invocation, device: str, signature: Hashable) -> None: ...
+
+    def begin_routine(self, signature: Hashable) -> bool:
+        """Whether a step begins with this call that goes straight through."""
+
+    def leave_routine(self) -> None: ...
+
+    def run_straight(self, request: BackwardRequest, is_last: bool) -> None: ...
+
+    def before_marking(self) -> None: ...
 
     def default_batch_axis(self) -> Any: ...
 
@@ -95,6 +105,10 @@ def _within_reach(function: Any) -> list[Any]:
     return found
 
 
+def _signature(callee: int, arguments: Iterable[Any]) -> Hashable:
+    return callee, mx.autograd.is_recording(), *[each.shape for each in arguments if isinstance(each, NDArray)]
+
+
 class Tracer:
     def __init__(self, tape: Tape, engine: Engine) -> None:
         self.tape, self.engine = tape, engine
@@ -104,6 +118,32 @@ class Tracer:
     def tensor_of(self, array: NDArray) -> Tensor:
         alias = alias_of(array)
         return self.tape.capture(array) if alias is None else alias.tensor
+
+    # Routines
+
+    def goes_straight(self, callee: int, arguments: Sequence[Any], also: Sequence[NDArray] = ()) -> bool:
+        """Whether the call belongs to a step that repeats an earlier one, and needs no tracing.
+
+        It reads `also` too, in whatever shapes.
+        """
+        if (expected := thread.expected) is None:
+            if thread.log is not None:
+                thread.log[_signature(callee, arguments)] += 1
+            return False
+        if expected.get(signature := _signature(callee, arguments)) and not any(map(alias_of, (*arguments, *also))):
+            expected[signature] -= 1
+            return True
+        self.engine.leave_routine()
+        return False
+
+    def _block_goes_straight(self, block: Block, args: tuple[Any, ...]) -> bool:
+        is_watched = thread.expected is not None or thread.log is not None
+        if thread.blocks and not is_watched:
+            return False
+        arguments = list(nesting.leaves(args))
+        if is_watched or self.engine.begin_routine(_signature(id(block), arguments)):
+            return self.goes_straight(id(block), arguments)
+        return False
 
     # Noting
 
@@ -185,7 +225,7 @@ class Tracer:
     # Blocks
 
     def call_block(self, original: Original, block: Block, *args: Any) -> Any:
-        if thread.is_off:
+        if thread.is_off or self._block_goes_straight(block, args):
             return original(block, *args)
         return self.enter(block, args, functools.partial(original, block))
 
@@ -201,6 +241,8 @@ class Tracer:
 
     def enter_function(self, fitting: Any, function: Callable[..., Any], args: tuple[Any, ...], batch_axis: Any) -> Any:
         """Traces a function as if it were a call of the net."""
+        if self._block_goes_straight(fitting.net, args):
+            return function(*args)
         return self._inside(_FUNCTION, fitting.net, fitting, args, function, batch_axis)
 
     def _inside(
@@ -240,7 +282,7 @@ class Tracer:
         is_net = fitting is not None and fitting.net is block
         invocation = Invocation(name, fitting, mx.autograd.is_recording(), is_net)
         if not thread.blocks:
-            self.engine.begin_call(block, invocation, str(arrays[0].context))
+            self.engine.begin_call(block, invocation, str(arrays[0].context), _signature(id(block), arrays))
         if invocation.recording and fitting is not None:
             fitting.note_training_call(is_net)
         thread.is_open = True
@@ -259,6 +301,9 @@ class Tracer:
     def call_hybridized(self, original: Original, block: HybridBlock, *args: Any) -> Any:
         if thread.is_off:
             return original(block, *args)
+        if self.goes_straight(-id(block), list(nesting.leaves(args))):
+            with untraced():
+                return original(block, *args)
 
         def run(*args: Any) -> Any:
             if not thread.blocks and not any(map(alias_of, nesting.leaves(args))):
@@ -333,6 +378,8 @@ class Tracer:
             return request.run(request.heads, request.head_grads)
         if thread.blocks and thread.blocks[0] is _FUNCTION and not request.variables:
             raise UsageError("backward() was called inside forward_backward's function: return the loss instead.")
+        if self.goes_straight(_BACKWARD, (), also=request.heads):
+            return self.engine.run_straight(request, is_last=not (thread.expected or {}).get(_signature(_BACKWARD, ())))
         thread.is_open = bool(thread.blocks) or request.retain
         functions = list(self._functions.values())
         for alias in filter(None, map(alias_of, nesting.leaves(list(map(_within_reach, functions))))):
@@ -356,7 +403,7 @@ class Tracer:
         self.tape.owners[id(array)] = param
 
     def before_write(self, handles: Iterable[int] | None) -> None:
-        if not thread.is_off:
+        if not thread.is_off and self.tape.may_have_stored:
             self.engine.before_write(None if handles is None else [native.storage_id(each) for each in handles])
 
     def before_seed(self) -> None:
@@ -365,7 +412,7 @@ class Tracer:
 
     def before_marking(self) -> None:
         if not thread.is_off:
-            self.tape.forget_leaves()
+            self.engine.before_marking()
 
     def before_waiting(self) -> None:
         if not thread.is_off:

@@ -1,0 +1,116 @@
+"""Steps that go straight through to MXNet, untraced, because they repeat one that has room to spare.
+
+Tracing costs milliseconds, which a short step feels. So once a step has fitted twice over for a while, its calls are
+logged with their shapes. Later steps are only checked against that log, and are traced from the first call that it
+lacks. They cannot be taken back: so the device is asked before each, and any failed allocation ends all routines.
+"""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from dataclasses import dataclass, field
+from typing import Hashable, Sequence
+
+from ..devices import recovery
+from ..planning.plan import Plan
+from ..tracing.threads import thread
+from .as_written import Forecast, Share
+from .context import Context
+from .fitting import Fitting
+
+CALM_STEPS = 8  # traced, before one goes straight through
+_ROOM_TO_SPARE = 2  # times the need
+_MOST_ROUTINES = 256
+
+
+@dataclass
+class Routine:
+    """All that steps with the same first call have done."""
+
+    calm_steps: int = 0
+    calls: collections.Counter[Hashable] = field(default_factory=collections.Counter)
+    shares: dict[str, Share] = field(default_factory=dict)  # the largest, by device
+    plans: weakref.WeakKeyDictionary[Fitting, Plan | None] = field(default_factory=weakref.WeakKeyDictionary)
+
+
+def _has_room_to_spare(share: Share) -> bool:
+    return _ROOM_TO_SPARE * share.need.total + share.budget.held <= share.budget.room
+
+
+class Routines:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._routines: dict[Hashable, Routine] = {}  # by the first call's signature
+        self._circumstances: object = None
+        self._first: Hashable = None  # of the open step, while that may add to a routine
+        self._calls_before: dict[int, int] = {}
+        self.end_step()  # an estimate has an engine of its own, and must be traced
+
+    def _refresh(self) -> None:
+        circumstances = self._context.version, recovery.record.count
+        if self._circumstances != circumstances or len(self._routines) > _MOST_ROUTINES:
+            self._routines, self._circumstances, self._first = {}, circumstances, None
+
+    def forget(self) -> None:
+        self._routines = {}
+
+    def ready(self, first: Hashable) -> Routine | None:
+        routine = self._routines.get(first)
+        return routine if routine is not None and routine.calm_steps >= CALM_STEPS else None
+
+    # A step that goes straight through
+
+    def follow(self, first: Hashable) -> bool:
+        """False if the step that begins with this call must be traced after all."""
+        self._refresh()
+        context, routine = self._context, self.ready(first)
+        if routine is None or any(tensor.readers for tensor in context.tape.stored):
+            return False
+        for device, share in routine.shares.items():
+            if not context.admit(context.books.account(device), share.need, share.budget, can_redo=False):
+                return False
+        for fitting, plan in routine.plans.items():
+            fitting.plan, fitting.training_calls = plan, fitting.training_calls + 1
+        self._first, thread.expected = first, dict(routine.calls)
+        return True
+
+    def depart(self) -> None:
+        """What has run stays MXNet's, and holds its memory until backward."""
+        routine = self._routines.get(self._first, Routine())
+        for device, share in routine.shares.items():
+            self._context.books.account(device).committed += share.held
+        routine.calm_steps, self._first, thread.expected, thread.is_open = 0, None, None, True
+
+    # A step that is traced
+
+    def watch(self, first: Hashable) -> None:
+        self._refresh()
+        self._first, thread.log = first, None
+        if self._routines.get(first, Routine()).calm_steps >= CALM_STEPS - 1:
+            self._calls_before = {id(each): each.training_calls for each in self._context.fittings()}
+            thread.log = collections.Counter([first])
+
+    def rule_out(self) -> None:
+        self._routines.pop(self._first, None)
+        self._first = None
+
+    def learn(self, forecasts: Sequence[Forecast]) -> None:
+        """After a backward pass. The step has run as written by these."""
+        self._refresh()
+        shares = sorted((share for each in forecasts for share in each.shares), key=lambda share: share.need.total)
+        if self._first is None or not shares or self._context.by_hand or not all(map(_has_room_to_spare, shares)):
+            return self.rule_out()
+        routine = self._routines.setdefault(self._first, Routine())
+        routine.calm_steps += 1
+        for share in shares:
+            if share.need.total >= routine.shares.get(share.device, share).need.total:
+                routine.shares[share.device] = share
+        if thread.log is not None:
+            routine.calls |= thread.log
+            called = (each for each in self._context.fittings() if each.training_calls != self._calls_before[id(each)])
+            routine.plans.update({each: each.plan for each in called})
+        return None
+
+    def end_step(self) -> None:
+        self._first = thread.log = thread.expected = None
