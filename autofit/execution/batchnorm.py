@@ -15,6 +15,7 @@ from mxnet.ndarray import NDArray
 
 from ..graph.nodes import Node, Operator, Spec
 from ..internals.arrays import set_values, spec_of, zeros
+from ..internals.graphs import detached
 from ..internals.invoking import invoke
 
 _HAS_CUDNN = mx.runtime.Features().is_enabled("CUDNN")
@@ -54,9 +55,9 @@ class Statistics:
         if (spec := spec_of(gamma)) not in self._unread:
             with mx.autograd.pause():
                 self._unread[spec] = [zeros(spec), zeros(spec)]
-        unread = [each.detach() for each in self._unread[spec]]  # a backward pass clears the nodes that it has read
+        unread = list(map(detached, self._unread[spec]))  # a backward pass clears the nodes that it has read
         outputs = invoke(op.with_attrs(output_mean_var=True), [x, gamma, beta, *unread])
-        seen = _Seen(math.prod(node.inputs[0].shape) // math.prod(spec.shape), outputs[1].detach(), outputs[2].detach())
+        seen = _Seen(math.prod(node.inputs[0].shape) // math.prod(spec.shape), *map(detached, outputs[1:]))
         self._seen.setdefault(node.origin, {})[start] = seen
         return outputs
 
@@ -102,10 +103,11 @@ class Statistics:
             before, counts = [next(values), next(values)], [seen.count for seen in self._seen[origin].values()]
             means, inverses = np.stack([[next(values), next(values)] for _ in counts], axis=1)
             device, total = str(running[0].context), math.fsum(counts)
-            mean = np.average(means, axis=0, weights=counts)
+            shares = np.divide(counts, total)
+            mean = shares @ means
             with np.errstate(divide="ignore"):  # an overflow, which plain Gluon passes on in silence too
                 variances = np.maximum(inverses**-2 - op.get("eps", 1e-3), 0)
-            variance = np.average(variances + (means - mean) ** 2, axis=0, weights=counts)
+            variance = shares @ (variances + (means - mean) ** 2)
             if moves_in_forward(op, device):  # cuDNN keeps the unbiased one
                 variance *= total / max(1, total - 1)
             for array, old, new in zip(running, before, (mean, variance)):

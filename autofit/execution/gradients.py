@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from typing import AbstractSet, Mapping
+from typing import AbstractSet, Iterable, Mapping
 
 import mxnet as mx
 from mxnet.ndarray import NDArray
@@ -37,6 +37,10 @@ class ParameterSums:
     @property
     def has_overwritten(self) -> bool:
         return self.has_begun and any(tensor.grad_req == "add" for tensor in self._leaves.values())
+
+    def buffers(self, values: Iterable[Value]) -> list[NDArray]:
+        """Where the sums of those that are parameters grow."""
+        return [self._sparse.get(value, self._buffers[value]) for value in values if value in self]
 
     def variable(self, value: Value, array: NDArray, is_own: bool) -> tuple[NDArray, NDArray | None]:
         """While recording. Also gives a buffer if the gradient lands there, to be passed to `add`."""

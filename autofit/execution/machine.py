@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from dataclasses import dataclass, field
 from typing import Any, Callable, Iterator, Sequence
 
@@ -12,6 +13,7 @@ from mxnet.ndarray import NDArray
 
 from ..graph import traits
 from ..graph.nodes import Node, Operator, Value
+from ..graph.recipes import TRIFLE
 from ..internals import graphs, invoking, native
 from ..internals.arrays import spec_of, unallocated, zeros
 from ..planning.program import Program, Stage, Step
@@ -24,6 +26,7 @@ from . import batchnorm
 from .gradients import ParameterSums
 from .masks import Mask
 from .offloading import InNumpy, Spill
+from .pacing import Awaited, Fences, side_by_side, together
 from .parts import Borrowed, Filled, InMemory, Span, Stored, cast
 
 VIEWS = frozenset({"Reshape", "Flatten", "expand_dims", "squeeze", "reshape_like", "BlockGrad", "_copy"})
@@ -71,6 +74,7 @@ class Run:
     results: dict[int, Recording] = field(default_factory=dict)
     places: list[Stored] = field(default_factory=list)
     is_forward_only: bool = False
+    may_queue: bool = False  # a part while the one before it runs
 
     def has_overwritten(self) -> bool:
         """Whether a second try would lack something."""
@@ -98,20 +102,24 @@ class Machine:
         self._rewritten: dict[Value, Stored] = {}
         self._held: dict[Stage, Recording] = {}
         self._at_hand: dict[Value, NDArray] = {}  # offloaded by the last step, and not yet dropped
+        self._fences: dict[Step, Fences] = collections.defaultdict(Fences)
         self._filling: set[Value] = set()
         self._parted = {node for stage in program.stages if stage.sizes for node in stage.nodes}
 
-    def run(self) -> Iterator[None]:
+    def run(self) -> Iterator[Awaited]:
         steps = self.program.steps
-        for step, following in zip(steps, [*steps[1:], None]):
-            for _ in step.stage.run(step, self):
-                for value in step.fetches_ahead:
+        groups = side_by_side(steps) if len(self.program.graph.busy_devices) > 1 else [[step] for step in steps]
+        for group, following in zip(groups, [*(each[0] for each in groups[1:]), None]):
+            for awaited in together([step.stage.run(step, self) for step in group]):
+                for value in group[-1].fetches_ahead:
                     self.values[value].fetch_ahead(None)
-                yield
-            for value in step.releases:
-                self._drop(self.values.pop(value, None))
-            for value in step.heads if step.differentiates and not step.zeros else ():
-                self._drop(self.gradients.pop(value, None))
+                yield awaited
+            self._filling.clear()
+            for step in group:
+                for value in step.releases:
+                    self._drop(self.values.pop(value, None))
+                for value in step.heads if step.differentiates and not step.zeros else ():
+                    self._drop(self.gradients.pop(value, None))
             wanted = () if following is None or following.stage.sizes else following.reads
             self._at_hand = {
                 value: array for value, array in self._at_hand.items() if value in step.makes and value in wanted
@@ -151,7 +159,7 @@ class Machine:
         if value not in self.values:
             tensor = self._run.snapshot.tensor_of(value)
             assert tensor.data is not None
-            self.values[value] = InMemory(value.spec, tensor.data.detach())
+            self.values[value] = InMemory(value.spec, graphs.detached(tensor.data))
             if tensor.rewritten is not None:
                 self._rewritten[value] = InMemory(value.spec, tensor.rewritten.detach())
         return self.values[value]
@@ -192,7 +200,7 @@ class Machine:
         recording, arrays, variables = Recording(), {}, set(step.variables)
         for value in (*step.reads, *step.zeros):
             array = zeros(value.spec) if value in step.zeros else self._at_hand.get(value)
-            array = (self._stored(value).read() if array is None else array).detach()
+            array = graphs.detached(self._stored(value).read() if array is None else array)
             if is_rewritten := bool(variables and value in self._rewritten):
                 array = array.copy()
                 recording.rewrites.append((array, self._rewritten[value].read()))
@@ -338,7 +346,7 @@ class Machine:
 
     # Stages that run in parts
 
-    def run_part(self, step: Step, part: Part, start: int, next_size: int) -> Iterator[None]:
+    def run_part(self, step: Step, part: Part, start: int, next_size: int) -> Iterator[Awaited]:
         def span(rows: Rows | None) -> Span | None:
             return rows and Span(rows, start, start + part.size)
 
@@ -351,12 +359,15 @@ class Machine:
             value, rows, weight = part.outputs[own]
             gradient = cast(self.gradients[value].read(span(rows)), own.spec.dtype)
             machine.gradients[own] = InMemory(own.spec, gradient if weight == 1 else gradient * weight)
+        # Backward begins with operators that read these alone.
+        self._fences[step].hold_back(each.read() for each in machine.gradients.values())
         cut_up = [(self._stored(value), rows) for value, rows in part.inputs.values()]
         heads = [part.outputs[own] for own in machine.gradients]
         for stored, rows in (*cut_up, *((self.gradients[value], rows) for value, rows, _ in heads)):
             if rows and next_size:
                 stored.fetch_ahead(Span(rows, start + part.size, start + part.size + next_size))
-        yield from machine.run()
+        yield from itertools.islice(work := machine.run(), len(part.program.steps) - 1)
+        collections.deque(work, maxlen=0)  # its last step is waited for together with the joins
         for own in part.program.graph.targets:
             value, rows, weight = part.outputs[own]
             self._join(value, machine.values.pop(own).read(), span(rows), weight, start + part.size == part.count)
@@ -364,10 +375,27 @@ class Machine:
         for own, (value, rows) in part.inputs.items():
             if own in machine.gradients:
                 self._add_gradient(value, machine.gradients.pop(own).read(), span(rows), cuts[value] > 1)
-        if start + part.size == part.count:
-            self._filling.clear()
         del machine
-        yield
+        is_queued = next_size and self._can_queue(step, part)
+        yield self._fences[step].end_part(self._arrays_of(step)) if is_queued else None
+
+    def _can_queue(self, step: Step, part: Part) -> bool:
+        """Whether all that takes memory in the next part reads what a fence can hold back."""
+        values = (*step.reads, *step.makes, *step.heads, *step.variables)
+        unfenced = [own for node in part.program.graph.nodes if not node.inputs for own in node.outputs]
+        for own in part.program.graph.heads:
+            unfenced += [own] * isinstance(self.gradients.get(part.outputs[own][0]), Filled)
+        return (
+            self._run.may_queue
+            and self.program.setting.offloaded.isdisjoint(values)
+            and not any(self._run.snapshot.calls[origin].mask or origin in self._run.masks for origin in part.rows)
+            and sum(own.nbytes for own in unfenced) <= TRIFLE
+        )
+
+    def _arrays_of(self, step: Step) -> list[NDArray]:
+        stored = [self.values.get(each) for each in (*step.reads, *step.makes)]
+        stored += [self.gradients.get(each) for each in (*step.heads, *step.variables)]
+        return [each.array for each in stored if isinstance(each, InMemory)] + self._run.sums.buffers(step.variables)
 
     def _join(self, value: Value, array: NDArray, span: Span | None, weight: float, is_last: bool) -> None:
         if span is not None:

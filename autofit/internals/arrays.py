@@ -27,7 +27,7 @@ def spec_of(array: NDArray) -> Spec:
     check_call(_LIB.MXNDArrayGetContext(array.handle, ctypes.byref(kind), ctypes.byref(number)))
     if (key := (kind.value, number.value)) not in _names:
         _names[key] = str(array.context)
-    return Spec(array.shape, np.dtype(array.dtype), _names[key], array.stype)
+    return Spec(array.shape, np.dtype(array.dtype), _names[key], "default" if type(array) is NDArray else array.stype)
 
 
 def computing_device(device: str) -> str:

@@ -30,7 +30,19 @@ def from_handle(handle: int | ctypes.c_void_p) -> NDArray:
 
 
 def twin(array: NDArray) -> NDArray:
-    return from_handle(array.handle)
+    """As `from_handle`. A dense array is spared the lookup of its class, which is most of the time."""
+    if type(array) is not NDArray:
+        return from_handle(array.handle)
+    check_call(_LIB.MXShallowCopyNDArray(array.handle, ctypes.byref(copy := NDArrayHandle())))
+    return NDArray(copy)
+
+
+def detached(array: NDArray) -> NDArray:
+    """`array.detach()`, likewise."""
+    if type(array) is not NDArray:
+        return array.detach()
+    check_call(_LIB.MXNDArrayDetach(array.handle, ctypes.byref(copy := NDArrayHandle())))
+    return NDArray(copy)
 
 
 def _symbol(array: NDArray) -> mx.sym.Symbol | None:

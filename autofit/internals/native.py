@@ -18,7 +18,7 @@ import threading
 import time
 import weakref
 from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_int, c_size_t, c_void_p
-from typing import Iterator, NamedTuple
+from typing import Iterable, Iterator, NamedTuple
 
 import mxnet as mx
 from mxnet.base import _LIB, check_call
@@ -28,6 +28,7 @@ from .layouts import Context, Handle, Resource, Workspace, knows_storage_ids, si
 
 GENERATOR_BYTES = 4_000_000  # mshadow::Random's buffer, one for each thread and device
 _ANY_STORAGE = -1
+_DO_NOTHING = ctypes.CDLL(None).getpid  # as a task for the engine
 _GRAPH_ENTRY_OFFSET = layouts.GRAPH_ENTRY_OFFSET
 
 knows_graph_nodes = layouts.knows_graph_nodes
@@ -177,8 +178,19 @@ def _start_workers(ctx: mx.Context) -> None:
     """
     with contextlib.suppress(mx.MXNetError):  # no pool yet
         storage.empty_pool(ctx)
-    nothing, where = ctypes.CDLL(None).getpid, Context(ctx.device_typeid, ctx.device_id)
-    check_call(_LIB["MXEnginePushSync"](nothing, None, None, ctypes.byref(where), None, 0, None, 0, None, 0, None))
+    where = Context(ctx.device_typeid, ctx.device_id)
+    check_call(_LIB["MXEnginePushSync"](_DO_NOTHING, None, None, ctypes.byref(where), None, 0, None, 0, None, 0, None))
+
+
+def can_fence() -> bool:
+    return layouts.knows_engine() and knows_storage_ids()
+
+
+def fence(arrays: Iterable[mx.nd.NDArray]) -> None:
+    """Later operators on any of these arrays wait for all earlier ones on all of them. It is a write of nothing."""
+    handles = {storage_id(array.handle.value): array.handle for array in arrays}  # the engine refuses a variable twice
+    written, host = (c_void_p * len(handles))(*handles.values()), ctypes.byref(Context(mx.cpu().device_typeid, 0))
+    check_call(_LIB.MXEnginePushSyncND(_DO_NOTHING, None, None, host, None, 0, written, len(handles), None, 0, None))
 
 
 class GraphNode(NamedTuple):

@@ -128,7 +128,7 @@ class Machine(Protocol):
 
     def held(self, stage: Stage) -> Any: ...
 
-    def run_part(self, step: Step, part: Part, start: int, next_size: int) -> Iterator[None]: ...
+    def run_part(self, step: Step, part: Part, start: int, next_size: int) -> Iterator[Any]: ...
 
 
 class Stage(ABC):
@@ -156,8 +156,8 @@ class Stage(ABC):
         """The most arrays of each size that the step has at one time, beside those that are stored whole."""
 
     @abstractmethod
-    def run(self, step: Step, machine: Machine) -> Iterator[None]:
-        """Yields whenever the work that it has queued must finish before more is."""
+    def run(self, step: Step, machine: Machine) -> Iterator[Any]:
+        """Yields whenever work that it has queued must finish before more is: None for all, or what `run_part` gives."""
 
     @abstractmethod
     def describe(self) -> str: ...

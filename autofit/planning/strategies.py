@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import math
 from dataclasses import dataclass, replace
-from typing import Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 from ..graph import traits
 from ..graph.graph import Graph, device_of
@@ -60,13 +60,13 @@ class Whole(Stage):
         moved = sum(each.nbytes for each in (*step.reads, *step.makes) if each in setting.offloaded)
         return Demand(peak + extra, held, found.workspace, found.caches, costs.of_step(step, backend), moved)
 
-    def run(self, step: Step, machine: Machine) -> Iterator[None]:
+    def run(self, step: Step, machine: Machine) -> Iterator[Any]:
         recording = machine.held(self) if step.action is Action.BACKWARD else machine.forward(step)
         if step.action is Action.RECORD:
             machine.hold(self, recording)
         elif step.differentiates:
             machine.backward(step, recording)
-        yield
+        yield None
 
     def describe(self) -> str:
         return "whole"
@@ -102,11 +102,11 @@ class Once(Whole):
         own_buffers = sum(each.nbytes for each in step.variables if each in graph.direct) * step.differentiates
         return found._replace(peak=found.peak + own_buffers)
 
-    def run(self, step: Step, machine: Machine) -> Iterator[None]:
+    def run(self, step: Step, machine: Machine) -> Iterator[Any]:
         recording = machine.forward_once(step)
         if step.differentiates:
             machine.backward(step, recording)
-        yield
+        yield None
 
     def describe(self) -> str:
         return "whole, once"
@@ -220,7 +220,7 @@ class MicroBatches(Stage):
             found |= pooling.blocks_of(part.program) + pooling.sizes_of(_copied(part, setting), setting)
         return found + pooling.sizes_of(set(step.makes) - setting.offloaded, setting)
 
-    def run(self, step: Step, machine: Machine) -> Iterator[None]:
+    def run(self, step: Step, machine: Machine) -> Iterator[Any]:
         start = 0
         for size, next_size in zip(self._sizes, (*self._sizes[1:], 0)):
             yield from machine.run_part(step, self.parts[step, size], start, next_size)

@@ -185,7 +185,7 @@ def limit(ctx: mx.Context) -> str:
 def pressure(ctx: mx.Context) -> str:
     keep_no_freed_arrays()
     judge, (work, wanted, whole), before = Judge(ctx), _large_workload(ctx), failures.record.count
-    room = whole * 2 // 5
+    room = whole // 3
     with still_trainer(work.net) as trainer:
         judge.compare("The gradient with all the memory", work.gradients(trainer), wanted)
         first = trainer.plan

@@ -52,6 +52,7 @@ class Choice:
     plans: dict[int, Plan]  # by the invocation's number
     warnings: Sequence[tuple[str, str]]
     is_fixed: bool
+    has_run: bool = False
 
     def suits(self, room: int, circumstances: object) -> bool:
         most = max(self.room, 0) * _NOTABLY_MORE + MIB

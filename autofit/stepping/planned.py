@@ -10,6 +10,7 @@ import mxnet as mx
 from ..devices import recovery
 from ..devices.recovery import AllocationFailed
 from ..errors import AutofitError, SplitError
+from ..execution import pacing
 from ..execution.gradients import ParameterSums
 from ..execution.machine import Machine, Run
 from ..graph.nodes import Node
@@ -40,7 +41,6 @@ class Planned:
     def run(self, targets: Sequence[Tensor] = (), backward: Backward | None = None, is_streamed: bool = False) -> Any:
         """Computes the targets, and gives the backward pass's gradients. A streamed target is returned."""
         recovery.wait()
-        self.owed = list(filter(owes_statistics, self.owed))
         work = gather(targets, list(self._tape.detached), () if targets else self.owed, backward, is_streamed)
         if lacks_twins(work.snapshot.calls):
             raise explanations.lacks_devices()
@@ -59,6 +59,8 @@ class Planned:
             except mx.MXNetError as error:
                 raise self._located(work, shares, error) from None
         assert run is not None
+        for share in shares:
+            share.choice.has_run = True
         streamed = deliver(self._tape, work, run, machines, backward, self._protect)
         self.owed = list(filter(owes_statistics, self.owed))  # or the update would copy each weight that they read
         if backward is None:
@@ -121,6 +123,8 @@ class Planned:
         direct = {value: snapshot.tensor_of(value) for share in shares for value in share.choice.program.graph.direct}
         adding, by_hand = (set().union(*(getattr(each, name) for each in settings)) for name in ("adding", "by_hand"))
         run = Run(snapshot, ParameterSums(direct, adding, by_hand), self.spill)
+        # Workspaces grow in a program's first run, and one that fails to grow is a danger to all that is queued.
+        run.may_queue = native.can_fence() and all(share.choice.has_run for share in shares)
         if backward is not None:
             run.train_mode, run.retain = backward.request.train_mode, backward.request.retain
         return run
@@ -135,8 +139,8 @@ class Planned:
                     for value, gradient in work.seeds:
                         if value.origin in heads:
                             machine.seed(heads[value.origin], gradient)
-                for _ in itertools.zip_longest(*(machine.run() for machine in machines)):
-                    recovery.wait()
+                for awaited in pacing.together([machine.run() for machine in machines]):
+                    pacing.wait_for(awaited)
                 run.sums.finish()
         finally:
             while run.places:
@@ -153,6 +157,7 @@ class Planned:
         if run is not None:
             run.discard()
         for share in shares:
+            share.choice.has_run = False
             for device in share.devices:
                 lowers = count > 1 or not share.choice.is_fixed
                 context.step_back(context.books.account(device), share.need.total, is_training, lowers)

@@ -9,6 +9,8 @@ import pytest
 from mxnet import autograd, gluon
 
 import autofit
+from autofit.execution import pacing
+from autofit.execution.machine import Machine
 from autofit.internals import graphs, hooks
 from tests.support import nets
 from tests.support.card import on_card
@@ -104,3 +106,27 @@ def looking_between_passes(options):
 def test_a_script_that_looks_between_two_passes_sees_the_first_done(options):
     got, want = (on_card(looking_between_passes, each, cards=2) for each in (options, None))
     assert nets.error(got, want) < 1e-5
+
+
+def parts_between_waits():
+    devices, norm = [mx.gpu(0), mx.gpu(1)], gluon.contrib.nn.SyncBatchNorm(6, num_devices=2)
+    net = nets.stack(gluon.nn.Dense(6, "tanh", in_units=6), norm, gluon.nn.Dense(4, in_units=6))
+    net.initialize(ctx=devices)
+    _trainer = autofit.Trainer(net, *SGD, micro_batch=2)
+    shares = zip(*(gluon.utils.split_and_load(each, devices) for each in (nets.numbers(12, 6), nets.labels(4, 12))))
+    run_part, wait, queued = Machine.run_part, pacing.wait_for, [set()]
+
+    def noting(machine, step, *rest):
+        queued[-1].add(step.stage.nodes[0].outputs[0].spec.device)
+        return run_part(machine, step, *rest)
+
+    with mock.patch.object(Machine, "run_part", noting), mock.patch.object(
+        pacing, "wait_for", lambda awaited: (queued.append(set()), wait(awaited))
+    ):
+        backward_for_each(net, list(shares))
+    return list(filter(None, queued))
+
+
+def test_cards_that_a_sync_batchnorm_joins_run_their_parts_side_by_side():
+    queued = on_card(parts_between_waits, cards=2)
+    assert len(queued) >= 9 and all(each == {"gpu(0)", "gpu(1)"} for each in queued)
