@@ -157,7 +157,7 @@ class Stage(ABC):
 
     @abstractmethod
     def run(self, step: Step, machine: Machine) -> Iterator[Any]:
-        """Yields whenever work that it has queued must finish before more is: None for all, or what `run_part` gives."""
+        """Yields whenever queued work must finish before more is queued: None for all, or what `run_part` gives."""
 
     @abstractmethod
     def describe(self) -> str: ...

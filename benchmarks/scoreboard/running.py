@@ -86,6 +86,7 @@ def run(script, checkout, size, stem, seconds, is_fitted=False, is_perturbed=Fal
         text = log.read_text(errors="replace")
         found = {"failure": _failure(status, text, seconds), "seconds": time.time() - started}
         found["restarts"] = text.count("Starting it again")
+        found["was_warned"] = "exceeded by" in text
         found["saved"] = sum(each.stat().st_size > 0 for end in ("params", "pth") for each in home.rglob(f"*.{end}"))
         if (home / "probe.json").exists():
             found.update(json.loads((home / "probe.json").read_text()))

@@ -19,7 +19,8 @@ def _faults(result, plain, floor):
     checks = {
         "not exact": not all(plan["is_exact"] for plan in result["plans"]),
         "split, though it fits": float(result["run"]) > 1 and _is_touched(result),
-        "over the limit": result["peak_mib"] > result.get("limit_mib", float("inf")),
+        "over the limit" + ", with a warning" * result.get("was_warned", False): result["peak_mib"]
+        > result.get("limit_mib", float("inf")),
         "other updates than plain": result["updates"] != plain["updates"],
         "nothing saved": not result["saved"],
         "an allocation failed": result["refusals"],
