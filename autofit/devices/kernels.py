@@ -9,10 +9,14 @@ from typing import Hashable
 
 import mxnet as mx
 
+from ..graph.nodes import Operator
+from ..internals.arrays import reshaped
+from ..internals.invoking import invoke
 from ..sizes import MIB
 from .recovery import attempt
 
 _CAPACITY = 1024
+_FILLER, _AT_ONCE = Operator("LRN", {"nsize": 1}), 32
 _FILLERS_BYTES = 5 * MIB
 _FEW_SIZES = 6  # their kernels are in the measurements
 
@@ -40,5 +44,9 @@ class KernelCache:
     def empty(self) -> None:
         self._sizes.clear()
         with mx.autograd.pause(), attempt():
-            for width in range(1, _CAPACITY + 1):
-                mx.nd.LRN(mx.nd.zeros((1, 1, 1, width), mx.cpu()), nsize=1).wait_to_read()
+            row = mx.nd.zeros(_CAPACITY, mx.cpu())
+            with mx.engine.bulk(_AT_ONCE):  # to wake the engine's thread takes longer than one of these
+                for width in range(1, _CAPACITY + 1):
+                    (made,) = invoke(_FILLER, [reshaped(row, (1, 1, 1, width))])
+                    if width % _AT_ONCE == 0:
+                        made.wait_to_read()
