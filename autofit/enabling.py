@@ -66,12 +66,6 @@ def _when_ready(exchange: Callable[[Trainer], None]) -> Callable[[Trainer], None
     return allreduce_grads
 
 
-def _existing_trainers() -> list[Trainer]:
-    """A parameter knows only its latest trainer."""
-    gc.collect()
-    return [each for each in gc.get_objects() if issubclass(type(each), Trainer) and hasattr(each, "_updaters")]
-
-
 class NetFinder:
     """Makes each plain trainer a member of its nets' fittings. The session has one, for all calls of `enable`."""
 
@@ -94,7 +88,8 @@ class NetFinder:
             patched(owner.coverage, "find", lambda _: self._find),
         ):
             self._patches.enter_context(patch)
-        for trainer in _existing_trainers():
+        gc.collect()  # a trainer that the script has dropped must not join
+        for trainer in optimizers.existing_trainers():
             self._note(trainer)
 
     def apply_requests(self) -> None:

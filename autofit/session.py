@@ -14,7 +14,7 @@ from mxnet.gluon import Block
 
 from .devices import recovery
 from .errors import AutofitError
-from .internals import hooks, mirror, native, stores, threads
+from .internals import hooks, jobs, mirror, native, threads
 from .internals.patching import patched
 from .options import Options
 from .planning.plan import Plan
@@ -43,6 +43,7 @@ class Session:
             self.tracer.hooked(),
             hooks.translating_errors(recovery.translate),
             threads.interrupting_stranded_waits(AutofitError),
+            jobs.listening_to_peers(self.tracer.before_write, untraced),
         ):
             self._patches.enter_context(patch)
         recovery.start_afresh()
@@ -171,8 +172,8 @@ def _after_fork() -> None:
 def _at_exit() -> None:
     if _session is not None:
         _session.context.journal.close()
-    if isinstance(getattr(sys, "last_value", None), AutofitError):
-        stores.leave_without_waiting()
+    with untraced():
+        jobs.leave(getattr(sys, "last_value", None))
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import weakref
 from typing import Any, Callable, Iterable, NamedTuple
@@ -13,6 +14,11 @@ from mxnet.ndarray import NDArray
 
 from . import stores
 from .blocks import arrays_on
+
+
+def existing_trainers() -> list[Trainer]:
+    """A parameter knows only its latest trainer."""
+    return [each for each in gc.get_objects() if issubclass(type(each), Trainer) and hasattr(each, "_params_to_init")]
 
 
 def trained_params(trainer: Trainer) -> list[Parameter]:

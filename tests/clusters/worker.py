@@ -59,6 +59,8 @@ def main(kind, folder, *limits):
         import autofit
 
         autofit.attach(trainer, net, memory_limit=limits[rank])
+    if os.environ.get("FAILING_RANK") == str(rank):
+        raise OSError("There is no data.")
     share = slice(rank * ROWS // 2, (rank + 1) * ROWS // 2)
     weights = train(net, trainer, x[share], y[share], rows)
     Path(folder, f"rank-{rank}").write_bytes(pickle.dumps((weights, exchanged, limits and trainer.plan.micro_batch)))
