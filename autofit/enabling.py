@@ -17,7 +17,7 @@ from . import session
 from .internals import hooks, optimizers
 from .internals.patching import patched
 from .internals.updates import surrounding_updates
-from .membership import Membership
+from .membership import Membership, before_exchange
 from .options import checked
 from .planning import notes
 from .stepping.reporting import logger
@@ -58,9 +58,7 @@ def _is_fitted_by_the_script(trainer: Trainer) -> bool:
 
 def _when_ready(exchange: Callable[[Trainer], None]) -> Callable[[Trainer], None]:
     def allreduce_grads(trainer: Trainer) -> None:
-        if (running := session.running()) is not None:
-            running.engine.finish_gradients()
-        optimizers.set_up_store(trainer)
+        before_exchange(trainer)
         exchange(trainer)
 
     return allreduce_grads

@@ -31,6 +31,13 @@ def require_net(net: Any, usage: str) -> None:
         raise UsageError(f"autofit needs a gluon.Block, not a {type(net).__name__}. Write {usage}.")
 
 
+def before_exchange(trainer: Trainer) -> None:
+    """For an `allreduce_grads` that the script calls by itself."""
+    if (running := session.running()) is not None:
+        running.engine.finish_gradients()
+    optimizers.set_up_store(trainer)
+
+
 def _with_mirror(options: Mapping[str, Any]) -> Mapping[str, Any]:
     is_asked_for = mirror.take_over() and options.get("recompute", "auto") == "auto"
     return {**options, "recompute": True} if is_asked_for else options
@@ -78,10 +85,6 @@ class Membership:
             raise UsageError("forward_backward's function must return a loss, or a tuple that begins with one.")
         loss.backward()
         return result
-
-    def before_exchange(self) -> None:
-        self._session.engine.finish_gradients()
-        optimizers.set_up_store(self.trainer)
 
     def before_update(self, batch_size: float) -> None:
         """Makes sure that the update can run to its end: the gradients are sound, and the optimizer has its state."""

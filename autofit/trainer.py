@@ -8,7 +8,7 @@ from typing import Any, Callable, TypeVar, cast
 from mxnet import gluon
 
 from .errors import UsageError
-from .membership import Membership, require_net
+from .membership import Membership, before_exchange, require_net
 from .options import NAMES, checked
 from .planning.plan import Plan
 from .profile import Profile
@@ -63,7 +63,7 @@ class _Fitted(gluon.Trainer):
 
     def allreduce_grads(self) -> None:
         if not self._is_closed:
-            self._membership.before_exchange()
+            before_exchange(self)
         super().allreduce_grads()
 
     def close(self) -> None:

@@ -101,9 +101,13 @@ def call_rerouted(call: Callable[..., Any], block: HybridBlock, args: Any, funct
 def initialise_again_on(
     failure: type[Exception], tries: int, attempt: Callable[[], ContextManager[None]], finish: Any, param: Parameter
 ) -> None:
-    """`finish` is `Parameter._finish_deferred_init`. Values once drawn are kept: a second draw is not the seed's."""
-    recipe, copy_to_devices = param._deferred_init, param._init_impl
-    hook = vars(param).get("_init_impl")  # Horovod's broadcast
+    """`finish` is `Parameter._finish_deferred_init`. Values once drawn are kept: a second draw is not the seed's.
+
+    Horovod's hook broadcasts after `_init_impl`, whose last act is `_init_grad`. Every worker must do that just once,
+    so a failure is made to show before it, and a later one is not retried.
+    """
+    recipe, copy_to_devices, make_gradients = param._deferred_init, param._init_impl, param._init_grad
+    is_hooked, is_sent = _is_hooked(param), False
 
     def keep_drawn(data: NDArray, ctx: Any) -> None:
         nonlocal recipe
@@ -111,32 +115,44 @@ def initialise_again_on(
         recipe = (*recipe[:3], data)
         copy_to_devices(data, ctx)
 
-    param._init_impl = keep_drawn
-    try:
+    def complete_before_hook() -> None:
+        nonlocal is_sent
+        make_gradients()
+        if is_hooked:
+            for array in (*param._data, *(param._grad or ())):
+                array.wait_to_read()
+            is_sent = True
+
+    with patched(param, "_init_impl", lambda _: keep_drawn), patched(
+        param, "_init_grad", lambda _: complete_before_hook
+    ):
         for left in reversed(range(tries)):
             try:
                 with attempt():
                     return finish(param)
             except failure:
+                if is_sent:
+                    raise
                 param._data, param._grad, param._deferred_init = None, None, recipe
                 if not left:
                     raise
-    finally:
-        del param._init_impl
-        if hook is not None:
-            param._init_impl = hook
+
+
+def _is_hooked(param: Parameter) -> bool:
+    return "_init_impl" in vars(param)
 
 
 @contextlib.contextmanager
 def without_initialisation_hooks(net: Block) -> Iterator[None]:
     """Horovod's would broadcast weights that are about to be dropped, and wait for all workers to do so."""
-    hooks = {param: vars(param).pop("_init_impl", None) for param in net.collect_params().values()}
-    try:
+
+    def unhooked(param: Parameter) -> ContextManager[None]:
+        return patched(param, "_init_impl", lambda _: functools.partial(type(param)._init_impl, param))
+
+    with contextlib.ExitStack() as stack:
+        for param in filter(_is_hooked, net.collect_params().values()):
+            stack.enter_context(unhooked(param))
         yield
-    finally:
-        for param, hook in hooks.items():
-            if hook is not None:
-                param._init_impl = hook
 
 
 class Initialisation:

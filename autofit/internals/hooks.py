@@ -148,6 +148,12 @@ def _holders(base: type, name: str) -> list[type]:
     return [kind for kind in dict.fromkeys(kinds) if name in vars(kind) and inspect.unwrap(vars(kind)[name]) is method]
 
 
+def _handles_in(argument: Any) -> Iterable[int]:
+    """A C function's argument: one handle, a reference to one, or an array of them."""
+    handles = getattr(argument, "_obj", argument)
+    return [handles.value or 0] if isinstance(handles, ctypes.c_void_p) else handles
+
+
 @contextlib.contextmanager
 def listening(listener: Listener) -> Iterator[None]:
     def data(original: Original, param: Parameter, *args: Any, **options: Any) -> NDArray:
@@ -160,8 +166,7 @@ def listening(listener: Listener) -> Iterator[None]:
         return 0
 
     def writing(position: int | None, *arguments: Any) -> None:
-        written = None if position is None else arguments[position]
-        listener.before_write([written.value or 0] if isinstance(written, ctypes.c_void_p) else written)
+        listener.before_write(None if position is None else _handles_in(arguments[position]))
 
     patches = [
         *((kind, "__call__", _through(listener.call_block)) for kind in _holders(Block, "__call__")),
@@ -193,11 +198,10 @@ def is_horovod_loaded() -> bool:
 
 @contextlib.contextmanager
 def before_horovod_writes(action: Callable[[Iterable[int]], None]) -> Iterator[None]:
-    """Its collectives take handles. The second argument has the outputs: one, a reference to one, or an array."""
+    """Its collectives take handles. The second argument has the outputs."""
 
     def writing(_: Any, outputs: Any, *rest: Any) -> None:
-        outputs = getattr(outputs, "_obj", outputs)
-        action([outputs.value or 0] if isinstance(outputs, ctypes.c_void_p) else outputs)
+        action(_handles_in(outputs))
 
     library = sys.modules[_HOROVOD].MPI_MXNET_LIB_CTYPES
     with contextlib.ExitStack() as stack:
