@@ -47,13 +47,27 @@ class Graph:
         return found
 
     @cached_property
+    def flowing(self) -> Mapping[Node, Sequence[Value]]:
+        """The nodes at which a gradient arrives, each with the inputs that it hands one on to."""
+        arrived, found = {head for head in self.heads if head.requires_grad}, {}
+        for node in reversed(self.nodes):
+            if not arrived.isdisjoint(node.outputs):
+                found[node] = [node.inputs[at] for at in traits.flowing_inputs(node)]
+                arrived.update(found[node])
+        return found
+
+    @cached_property
     def differentiated(self) -> set[Value]:
         """The values at which a gradient arrives."""
-        found = {head for head in self.heads if head.requires_grad}
-        for node in reversed(self.nodes):
-            if not found.isdisjoint(node.outputs):
-                found.update(node.inputs[at] for at in traits.flowing_inputs(node))
-        return found
+        return {head for head in self.heads if head.requires_grad}.union(*self.flowing.values())
+
+    @cached_property
+    def dropouts(self) -> list[Node]:
+        return [node for node in self.nodes if traits.drops_out(node.op, node.training)]
+
+    @cached_property
+    def unrepeatable(self) -> set[Node]:
+        return set(filter(self.runs_once, self.nodes))
 
     @cached_property
     def busy_devices(self) -> list[str]:

@@ -33,29 +33,33 @@ class Cuts:
         crossing = np.cumsum(change)
         self._places = places = _places(before, crossing)
 
-        # stores[a, b]: bytes made between places a and b, and read after b. needs[a, b]: that segment's replay.
+        # stores[a, b]: bytes made between places a and b, and read after b.
         spans = np.zeros((len(places), len(places)))
         first, last = (np.searchsorted(places, steps, "right") - 1 for steps in (made, last_read))
         np.add.at(spans, (first, last), size)
         outliving = np.triu(np.cumsum(spans[:, ::-1], axis=1)[:, ::-1], 1)
         self._stores = np.cumsum(outliving[::-1], axis=0)[::-1]
         uploads = crossing[places] * offloaded
-        self._needs = before[places][None, :] + crossing[places][None, :] + (uploads - before[places])[:, None]
-        self._tails = self.total - before[places] + uploads
+        # A segment's replay needs the sum of a term for its start and one for its end.
+        self._before, self._ends = before[places].tolist(), (before + crossing[:-1])[places].tolist()
+        self._starts = (uploads - before[places]).tolist()
 
     def within(self, limit: float) -> tuple[int, ...] | None:
         """The cuts that stay within `limit` with the longest tail, which is not recomputed, and store the least."""
-        stored, previous = np.zeros(len(self._tails)), [0] * len(self._tails)
-        for end in range(1, len(stored)):
-            taken = stored[:end] if self._stored_share else 0
-            ways = np.where(taken + self._needs[:end, end] <= limit, stored[:end] + self._stores[:end, end], np.inf)
-            previous[end] = int(ways.argmin())
-            stored[end] = ways[previous[end]]
-            if stored[end] < np.inf and stored[end] * self._stored_share + self._tails[end] <= limit:
-                path = [end]
-                while previous[path[-1]]:
-                    path.append(previous[path[-1]])
-                return tuple(int(self._places[index]) for index in reversed(path))
+        previous, stores = {}, self._stores.item
+        starts = [(0, 0.0, limit - self._starts[0])]  # a place, the bytes stored before it, and the room for an end
+        for end in range(1, len(self._places)):
+            if not (starts := [start for start in starts if start[2] >= self._before[end]]):
+                break
+            need = self._ends[end]
+            if ways := [(stored + stores(at, end), at) for at, stored, room in starts if room >= need]:
+                stored, previous[end] = min(ways)
+                starts.append((end, stored, limit - stored * self._stored_share - self._starts[end]))
+                if starts[-1][2] >= self.total:
+                    path = [end]
+                    while previous[path[-1]]:
+                        path.append(previous[path[-1]])
+                    return tuple(int(self._places[index]) for index in reversed(path))
         return None
 
     def least_limit(self) -> int:

@@ -9,10 +9,11 @@ import bisect
 import functools
 import itertools
 from dataclasses import dataclass, field, replace
-from typing import Callable, Iterator, Mapping, Optional, Sequence
+from typing import Callable, Hashable, Iterator, Mapping, Optional, Sequence
 
 from ..graph import traits
 from ..graph.graph import Graph
+from ..graph.memory import Backend
 from ..graph.nodes import Node, Value, ancestors
 from ..splitting.assignment import Assignment, Splits, assign_rows
 from ..splitting.rewrites import layer_by_layer
@@ -21,8 +22,8 @@ from . import costs, pooling
 from .checkpoints import Checkpoints
 from .plan import equal_sizes, fixed_sizes
 from .program import Program, Setting, Stage
-from .scheduling import schedule
-from .strategies import Inner, MicroBatches, Once, Whole, in_one_piece
+from .scheduling import Draft, leanest
+from .strategies import MicroBatches, Once, Whole, in_one_piece
 
 _WORTH_OFFLOADING = 256 << 10  # bytes
 _OFFLOADED_SHARES = (1.0, 0.75, 0.5, 0.25)
@@ -49,11 +50,15 @@ class Request:
     pool_room: int | None = None  # what a card's pool may hold without being emptied
 
 
-Way = Callable[[], Optional[Program]]
+Way = Callable[[], Optional[Draft]]
 
 
 def is_live(node: Node) -> bool:
     return traits.is_live_batchnorm(node.op, node.training)
+
+
+def _cost(draft: Draft) -> float:
+    return draft.program.demand.cost
 
 
 class Planner:
@@ -63,11 +68,14 @@ class Planner:
         self._must_recompute = request.recompute is True and bool(graph.heads)
         self._has_batchnorm = any(map(is_live, rows.splits))
         self.tries = self._first_tier = 0
+        self._recall = request.setting.recall
+        self._in_segments = functools.partial(_in_segments, request.setting.backend)
+        self._drafts: dict[Hashable, Draft] = {}
 
     def choose(self) -> Program:
         """If nothing fits, the leanest. On a card, a leaner one than need be where that spares the pool."""
         request, program = self._request, self._cheapest()
-        if request.pool_room is None or request.micro_batches or not self._fits(program):
+        if request.pool_room is None or request.micro_batches or program.need > request.room:
             return program
         leaner, blocks = program, pooling.blocks_of(program)
         most_cost = program.demand.cost + costs.of_refilling(program, blocks)
@@ -81,25 +89,26 @@ class Planner:
             is_unequal = leaner is program and any(len(set(stage.sizes or ())) > 1 for stage in program.stages)
             room = request.room if is_unequal else leaner.need * request.pool_room // pooled
             self._request = replace(request, room=room, equal_parts=True)
-            leaner = self._cheapest()
-            if (
-                leaner.need > room
-                or leaner.demand.cost > most_cost
-                or leaner.splits_batchnorm > program.splits_batchnorm
-            ):
+            if (draft := self._cheapest_that_fits([])) is None:
+                break
+            leaner = draft.program
+            if leaner.demand.cost > most_cost or leaner.splits_batchnorm > program.splits_batchnorm:
                 break
             blocks = pooling.blocks_of(leaner)
         return program
 
     def _cheapest(self) -> Program:
-        tried: list[Program] = []
+        tried: list[Draft] = []
+        return (self._cheapest_that_fits(tried) or leanest(tried)).program
+
+    def _cheapest_that_fits(self, tried: list[Draft]) -> Draft | None:
         for number, tier in itertools.islice(enumerate(self._tiers()), self._first_tier, None):
             found = list(filter(None, (way() for way in tier)))
             if fitting := list(filter(self._fits, found)):
                 self._first_tier = number  # in less room, the earlier ones would not fit either
-                return min(fitting, key=lambda program: program.demand.cost)
+                return min(fitting, key=_cost)
             tried += found
-        return min(tried, key=lambda program: program.need)
+        return None
 
     def _tiers(self) -> Iterator[Sequence[Way]]:
         graph, splits, request, way = self._graph, self._rows.splits, self._request, functools.partial
@@ -110,7 +119,7 @@ class Planner:
             if not request.may_lower:
                 return
         elif not self._must_recompute:
-            yield [way(self._program, graph, {})]
+            yield [way(self._draft, graph, {})]
         if not request.may_split:
             splits = {}
         coupled = self._after(lambda node: graph.runs_once(node) or (is_exact and is_live(node))) if splits else {}
@@ -122,11 +131,10 @@ class Planner:
         if self._may_recompute:
             yield [way(self._with_checkpoints, {})]
             yield [way(self._with_checkpoints, coupled)] * (0 < len(coupled) < len(splits))
-        layered = layer_by_layer(graph, splits) if is_exact and splits and request.recompute is not False else None
         offloading = [way(self._with_checkpoints, {}, True)] * self._may_recompute
-        if layered:
-            on_device = [way(self._layered, *layered, (0.0,))]
-            offloading.append(way(self._layered, *layered, _OFFLOADED_SHARES))
+        if is_exact and splits and request.recompute is not False:
+            on_device = [way(self._layered, splits, (0.0,))]
+            offloading.append(way(self._layered, splits, _OFFLOADED_SHARES))
             if request.setting.backend.gpu:
                 offloading += on_device
             else:  # on a CPU the place to offload to is a file
@@ -141,8 +149,11 @@ class Planner:
             yield [way(self._in_parts, graph, splits)]
             yield [way(self._in_parts, graph, splits, True)] * self._may_recompute
 
-    def _fits(self, program: Program) -> bool:
-        return program.need <= self._request.room
+    def _fits(self, draft: Draft) -> bool:
+        return draft.fits(self._request.room)
+
+    def _stretches(self, graph: Graph, splits: Splits) -> list[list[Node]]:
+        return self._recall((stretches_of, graph, *splits.items()), lambda: stretches_of(graph, splits))
 
     def _around(self, is_whole: Callable[[Node], bool]) -> Splits:
         return {node: split for node, split in self._rows.splits.items() if not is_whole(node)}
@@ -151,37 +162,47 @@ class Planner:
         before = ancestors(node.outputs[0] for node in self._graph.nodes if is_whole(node))
         return self._around(before.__contains__)
 
-    def _program(
+    def _draft(
         self,
         graph: Graph,
         splits: Splits,
         sizes: Callable[[int], tuple[int, ...]] = lambda count: (count,),
-        inner: Inner = in_one_piece,
+        recomputed: bool = False,
         whole: Callable[[Sequence[Node]], Sequence[Stage]] = lambda nodes: [Whole(nodes)],
         offloaded: float = 0.0,
-    ) -> Program:
+    ) -> Draft:
         """`offloaded` is the share of what crosses between stages that leaves the device, the earliest first."""
         self.tries += 1
+        inner = self._in_segments if recomputed else in_one_piece
         splits = {node: split for node, split in splits.items() if len(sizes(split.count)) > 1}
         while True:
             stages: list[Stage] = []
-            for nodes in stretches_of(graph, splits):
+            for nodes in self._stretches(graph, splits):
                 if nodes[0] in splits:
                     stages.append(MicroBatches(nodes, splits, sizes(splits[nodes[0]].count), inner))
                 else:
-                    is_once = graph.runs_once(nodes[0])
+                    is_once = nodes[0] in graph.unrepeatable
                     stages += [Once(nodes[0], nodes[0].origin in graph.done)] if is_once else whole(nodes)
-            away = _earliest(graph, stages, offloaded)
-            program = schedule(graph, stages, replace(self._request.setting, offloaded=away))
-            repeated = {node for step in program.steps if not step.is_last for node in step.stage.nodes}
-            in_doubt = inner is not in_one_piece
+            draft = self._ordered(graph, stages, (*splits.items(), recomputed), offloaded)
+            repeated = {node for step in draft.steps if not step.is_last for node in step.stage.nodes}
             twice = {
-                n for n in splits if graph.runs_once(n) and (in_doubt or n in repeated or n.origin in graph.lasting)
+                node
+                for node in graph.unrepeatable
+                if node in splits and (recomputed or node in repeated or node.origin in graph.lasting)
             }
             if not twice:
-                program.splits_batchnorm = any(map(is_live, splits))
-                return program
+                draft.is_layer_by_layer = graph is not self._graph  # the only rewrite that is tried
+                draft.splits_batchnorm = any(map(is_live, splits))
+                return draft
             splits = {node: split for node, split in splits.items() if node not in twice}
+
+    def _ordered(self, graph: Graph, stages: Sequence[Stage], how_split: Hashable, offloaded: float) -> Draft:
+        """Different ways, and the same way in less room, often arrive at the same stages."""
+        key = graph, how_split, offloaded, *((type(stage), stage.nodes, stage.sizes) for stage in stages)
+        if key not in self._drafts:
+            setting = replace(self._request.setting, offloaded=_earliest(graph, stages, offloaded))
+            self._drafts[key] = Draft(graph, stages, setting)
+        return self._drafts[key]
 
     def _in_parts(
         self,
@@ -191,18 +212,15 @@ class Planner:
         is_fixed: bool = False,
         most_parts: int | None = None,
         **how: object,
-    ) -> Program | None:
+    ) -> Draft | None:
         """The fewest parts that fit. All stages are cut in the same proportion."""
         request = self._request
         if not splits:
-            return self._program(graph, {}) if is_fixed else None
+            return self._draft(graph, {}) if is_fixed else None
         longest = max((count for count in self._rows.batches.values()), default=0) * (not how.pop("finest", False))
         longest = longest if longest > 1 else max(split.count for split in splits.values())
 
-        def inner(part: Graph) -> Sequence[Stage]:
-            return Checkpoints(part.nodes, [*part.heads, *part.targets], request.setting.backend).stages(0)
-
-        def attempt(size: int) -> Program:
+        def attempt(size: int) -> Draft:
             @functools.lru_cache(maxsize=None)
             def sizes(count: int) -> tuple[int, ...]:
                 most, fixed = -(-count * size // longest), request.micro_batches.get(count)
@@ -210,7 +228,7 @@ class Planner:
                     return fixed_sizes(count, fixed)
                 return equal_sizes(count, -(-count // most))
 
-            return self._program(graph, splits, sizes, inner if recomputed else in_one_piece, **how)  # type: ignore[arg-type]
+            return self._draft(graph, splits, sizes, recomputed, **how)  # type: ignore[arg-type]
 
         if is_fixed and (self._fits(best := attempt(longest)) or len({each.count for each in splits.values()}) == 1):
             return best
@@ -222,44 +240,39 @@ class Planner:
         divisor = next(each for each in range(size, 0, -1) if longest % each == 0)
         return attempt(divisor) if request.setting.backend.gpu and size > divisor >= _NEARLY * size else best
 
-    def _in_finer_parts(self, is_exact: bool) -> Program | None:
-        splits = assign_rows(self._graph, finer_than=max(self._rows.batches.values(), default=1)).splits
+    def _in_finer_parts(self, is_exact: bool) -> Draft | None:
+        graph, batch = self._graph, max(self._rows.batches.values(), default=1)
+        splits = self._recall((assign_rows, graph, batch), lambda: assign_rows(graph, finer_than=batch)).splits
         splits = {node: split for node, split in splits.items() if not (is_exact and is_live(node))}
         return self._in_parts(self._graph, splits, finest=True)
 
-    def _layered(self, graph: Graph, splits: Splits, shares: Sequence[float]) -> Program | None:
-        best = None
+    def _layered(self, traced: Splits, shares: Sequence[float]) -> Draft | None:
+        key = layer_by_layer, self._graph, *traced.items()
+        (graph, splits), best = self._recall(key, lambda: layer_by_layer(self._graph, traced)), None
         for share in shares:
-            program = self._in_parts(graph, splits, offloaded=share)
-            assert program is not None
-            if best is not None and not (self._fits(program) and program.demand.cost < best.demand.cost):
+            draft = self._in_parts(graph, splits, offloaded=share)
+            assert draft is not None
+            if best is not None and not (self._fits(draft) and _cost(draft) < _cost(best)):
                 break
-            best, program.is_layer_by_layer = program, True
+            best = draft
         return best
 
-    def _with_checkpoints(self, splits: Splits, offloaded: bool = False) -> Program | None:
+    def _with_checkpoints(self, splits: Splits, offloaded: bool = False) -> Draft | None:
         """The largest stretch that runs whole is cut, and as little of it recomputed as fits."""
         graph, request = self._graph, self._request
-        stretches = [each for each in stretches_of(graph, splits) if each[0] not in splits and len(each) > 1]
+        stretches = [each for each in self._stretches(graph, splits) if each[0] not in splits and len(each) > 1]
         if not stretches:
-            return self._program(graph, {})
+            return self._draft(graph, {})
         largest = max(stretches, key=lambda nodes: sum(value.nbytes for node in nodes for value in node.outputs))
-        inside, kept = set(largest), {*graph.heads, *graph.targets, *graph.extras}
-        outputs = [
-            value
-            for node in largest
-            for value in node.outputs
-            if value in kept or any(reader not in inside for reader, _ in graph.readers.get(value, ()))
-        ]
-        cuts = Checkpoints(largest, outputs, request.setting.backend, offloaded)
+        cuts = self._recall((Checkpoints, graph, offloaded, *largest), lambda: self._checkpoints(largest, offloaded))
 
-        def attempt(limit: float) -> Program:
+        def attempt(limit: float) -> Draft:
             def whole(nodes: Sequence[Node]) -> Sequence[Stage]:
                 return cuts.stages(limit) if list(nodes) == largest else [Whole(nodes)]
 
             if splits:
-                return self._in_parts(graph, splits, whole=whole) or self._program(graph, {})
-            return self._program(graph, {}, whole=whole, offloaded=float(offloaded))
+                return self._in_parts(graph, splits, whole=whole) or self._draft(graph, {})
+            return self._draft(graph, {}, whole=whole, offloaded=float(offloaded))
 
         all_room = request.room * len(graph.busy_devices)
         best, low, high = attempt(cuts.least), float(cuts.least), float(min(cuts.total, all_room))
@@ -267,36 +280,58 @@ class Planner:
             high = min(high, cuts.total * _ALWAYS_RECOMPUTED)
         for _ in range(_CUT_TRIES if request.spares_time and not splits and low < high else 0):
             middle = (low + high) / 2
-            if self._fits(program := attempt(middle)):
-                low, best = middle, program
+            if self._fits(draft := attempt(middle)):
+                low, best = middle, draft
             else:
                 high = middle
         return best
 
+    def _checkpoints(self, nodes: Sequence[Node], offloaded: bool) -> Checkpoints:
+        graph = self._graph
+        inside, kept = set(nodes), {*graph.heads, *graph.targets, *graph.extras}
+        outputs = [
+            value
+            for node in nodes
+            for value in node.outputs
+            if value in kept or any(reader not in inside for reader, _ in graph.readers.get(value, ()))
+        ]
+        return Checkpoints(nodes, outputs, self._request.setting.backend, offloaded)
 
-def _largest_that_fits(sizes: Sequence[int], attempt: Callable[[int], Program], room: int) -> tuple[int, Program]:
+
+def _in_segments(backend: Backend, part: Graph) -> Sequence[Stage]:
+    return Checkpoints(part.nodes, [*part.heads, *part.targets], backend).stages(0)
+
+
+def _largest_that_fits(sizes: Sequence[int], attempt: Callable[[int], Draft], room: int) -> tuple[int, Draft]:
     """Or else the smallest. Need is nearly linear in size, so the first guesses are by that line."""
     low, high, best = 0, len(sizes) - 1, attempt(sizes[0])
-    if best.need > room or not high:
+    best.refine()
+    if not high or best.floor > room:
         return sizes[0], best
-    if (too_large := attempt(sizes[high])).need <= room:
+    if (too_large := attempt(sizes[high])).fits(room):
         return sizes[high], too_large
+    if not best.fits(room):
+        return sizes[0], best
     for count in itertools.count():
         if high - low == 1:
             break
-        guess = sizes[low] + (room - best.need) * (sizes[high] - sizes[low]) / (too_large.need - best.need)
-        middle = bisect.bisect(sizes, guess, low + 2, high) - 1 if count < _LINEAR_GUESSES else (low + high) // 2
-        if (program := attempt(sizes[middle])).need <= room:
-            low, best = middle, program
+        middle = (low + high) // 2
+        if count < _LINEAR_GUESSES:
+            share = (room - best.program.need) / (too_large.program.need - best.program.need)
+            middle = bisect.bisect(sizes, sizes[low] + share * (sizes[high] - sizes[low]), low + 2, high) - 1
+        if (draft := attempt(sizes[middle])).fits(room):
+            low, best = middle, draft
         else:
-            high, too_large = middle, program
+            high, too_large = middle, draft
     return sizes[low], best
 
 
 def _earliest(graph: Graph, stages: Sequence[Stage], share: float) -> set[Value]:
+    if not share:
+        return set(graph.streamed)
     kept = {*graph.targets, *graph.extras}
     read = {value for stage in stages for value in stage.reads if value.nbytes >= _WORTH_OFFLOADING} - kept
-    crossing = [value for stage in stages for node in stage.nodes for value in node.outputs if value in read]
+    crossing = [value for stage in stages for value in stage.outputs if value in read]
     found, left = set(graph.streamed), share * sum(value.nbytes for value in crossing)
     for value in crossing:
         if left > 0:

@@ -23,20 +23,35 @@ def sizes_of(values: Iterable[Value], setting: Setting) -> collections.Counter[i
 def blocks_of(program: Program) -> collections.Counter[int]:
     graph, setting = program.graph, program.setting
     most: collections.Counter[int] = collections.Counter()
+    alive: collections.Counter[int] = collections.Counter()  # of the next three together
     stored: set[Value] = set()
     gradients: set[Value] = set()
     held: dict[Stage, collections.Counter[int]] = {}
+
+    def move(group: set[Value], coming: Iterable[Value], going: Iterable[Value]) -> None:
+        new = set(coming) - group
+        group |= new
+        gone = group.intersection(going)
+        group -= gone
+        for values, change in (new, 1), (gone, -1):
+            for value in values:
+                alive[setting.backend.allocated(value.nbytes)] += change
+
     for step in program.steps:
         own = step.stage.blocks(step, graph, setting)
-        held.pop(step.stage, None)
+        alive.subtract(held.pop(step.stage, ()))
         arriving = set(step.variables if step.differentiates else ()) - graph.direct - setting.offloaded
         # A stage that runs whole counts the gradients that it makes, and one in parts only their parts.
-        whole = [*stored, *(gradients | arriving if step.stage.sizes else gradients), *step.fetches_ahead]
-        most |= sum(held.values(), own + sizes_of(whole, setting))
+        move(gradients, arriving if step.stage.sizes else (), ())
+        during = alive.copy()
+        during.update(own)
+        during.update(sizes_of(step.fetches_ahead, setting))
+        most |= during
         if step.action is Action.RECORD:
             held[step.stage] = own - sizes_of(step.makes, setting)
-        stored = (stored.union(step.makes) - setting.offloaded).difference(step.releases)
-        gradients = (gradients | arriving).difference(step.heads if step.differentiates else ())
+            alive.update(held[step.stage])
+        move(stored, set(step.makes) - setting.offloaded, step.releases)
+        move(gradients, arriving, step.heads if step.differentiates else ())
     return most
 
 

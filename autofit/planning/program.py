@@ -8,7 +8,19 @@ import enum
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, AbstractSet, Any, Hashable, Iterator, Mapping, NamedTuple, Protocol, Sequence
+from typing import (
+    TYPE_CHECKING,
+    AbstractSet,
+    Any,
+    Callable,
+    Hashable,
+    Iterator,
+    Mapping,
+    NamedTuple,
+    Protocol,
+    Sequence,
+    TypeVar,
+)
 
 from ..graph import traits
 from ..graph.graph import Graph, device_of
@@ -19,6 +31,7 @@ if TYPE_CHECKING:
     from .strategies import Part
 
 MOST_ELEMENTS = 2**31 - 2  # in one array, for MXNet's wheels
+_T = TypeVar("_T")
 
 
 class Action(enum.Enum):
@@ -43,7 +56,8 @@ class Step:
 
     @property
     def reads(self) -> Sequence[Value]:
-        return () if self.action is Action.BACKWARD else [each for each in self.stage.reads if each not in self.zeros]
+        reads = () if self.action is Action.BACKWARD else self.stage.reads
+        return [each for each in reads if each not in self.zeros] if self.zeros else reads
 
     @property
     def differentiates(self) -> bool:
@@ -102,6 +116,10 @@ class Demand(NamedTuple):
     def cached(self) -> int:
         return sum(self.caches.values())
 
+    @property
+    def need(self) -> int:
+        return self.peak + self.workspace + self.cached
+
 
 @dataclass(frozen=True, eq=False)
 class Setting:
@@ -111,6 +129,14 @@ class Setting:
     offloaded: AbstractSet[Value] = frozenset()
     adding: AbstractSet[Value] = frozenset()  # leaves whose buffers hold something that counts already
     by_hand: AbstractSet[int | None] = frozenset()  # the origins of leaves that MXNet cannot be left to add to
+    # The plans that a search tries have most of their stages in common. It empties this when it is over.
+    memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+
+    def recall(self, key: Hashable, work_out: Callable[[], _T]) -> _T:
+        """The key must hold all that the answer depends on, but for the backend."""
+        if (found := self.memo.get(key := (self.backend, key))) is None:
+            found = self.memo[key] = work_out()
+        return found
 
 
 class Machine(Protocol):
@@ -137,8 +163,9 @@ class Stage(ABC):
     holds = False  # whether it keeps what backward needs from its first run, or else runs again
 
     def __init__(self, nodes: Sequence[Node]) -> None:
-        self.nodes = nodes
+        self.nodes = tuple(nodes)
         self.inputs = inputs_of(nodes)
+        self.outputs = [value for node in nodes for value in node.outputs]
         self.reads: Sequence[Value] = self.inputs
 
     def on(self, device: str) -> Stage:
@@ -150,6 +177,10 @@ class Stage(ABC):
 
     @abstractmethod
     def demand(self, step: Step, graph: Graph, setting: Setting) -> Demand: ...
+
+    def least_demand(self, step: Step, setting: Setting) -> Demand:
+        """Never more than `demand`, and known at once."""
+        return Demand()
 
     @abstractmethod
     def blocks(self, step: Step, graph: Graph, setting: Setting) -> collections.Counter[int]:
@@ -185,7 +216,7 @@ class Program:
 
     @property
     def need(self) -> int:
-        return self.demand.peak + self.demand.workspace + self.demand.cached
+        return self.demand.need
 
     @property
     def recomputes(self) -> bool:

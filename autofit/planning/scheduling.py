@@ -9,7 +9,8 @@ from __future__ import annotations
 import collections
 import re
 from dataclasses import replace
-from typing import AbstractSet, Hashable, Sequence
+from functools import cached_property
+from typing import AbstractSet, Hashable, Iterator, NamedTuple, Sequence
 
 from ..graph import traits
 from ..graph.graph import Graph
@@ -41,7 +42,7 @@ def _needed_by(stages: Sequence[Stage], wanted: Sequence[Stage], but: AbstractSe
     """The stages whose outputs those read, however indirectly."""
     values, found = {value for stage in wanted for value in stage.reads if value not in but}, set()
     for stage in reversed(stages):
-        if any(value in values for node in stage.nodes for value in node.outputs):
+        if not values.isdisjoint(stage.outputs):
             found.add(stage)
             values.update(stage.reads)
     return found
@@ -49,7 +50,7 @@ def _needed_by(stages: Sequence[Stage], wanted: Sequence[Stage], but: AbstractSe
 
 def _scaled_sums(stages: Sequence[Stage], differentiated: Sequence[Stage], graph: Graph) -> list[Value]:
     """Outputs of split stages in which the last stage is affine. Their gradient is known before their values are."""
-    if not differentiated or not (tail := differentiated[-1]).holds or any(map(graph.runs_once, tail.nodes)):
+    if not differentiated or not (tail := differentiated[-1]).holds or not graph.unrepeatable.isdisjoint(tail.nodes):
         return []
     read = {value.node: None for value in tail.reads}
     others = _needed_by(stages, differentiated[:-1])
@@ -62,35 +63,24 @@ def _scaled_sums(stages: Sequence[Stage], differentiated: Sequence[Stage], graph
 
 def _steps(graph: Graph, stages: Sequence[Stage]) -> list[Step]:
     crossing = {value for stage in stages for value in stage.inputs}
-    arriving = {*graph.heads}
+    variables = {}
     for stage in stages:
-        inside = set(stage.nodes)
-        for node in stage.nodes:
-            if not graph.differentiated.isdisjoint(node.outputs):
-                arriving.update(
-                    each for at in traits.flowing_inputs(node) if (each := node.inputs[at]).node not in inside
-                )
-    arriving &= graph.differentiated
+        flowing = {value for node in stage.nodes for value in graph.flowing.get(node, ())}
+        variables[stage] = [value for value in stage.inputs if value in flowing]
+    arriving = {head for head in graph.heads if head in graph.differentiated}.union(*variables.values())
     wanted = crossing.union(graph.targets, graph.extras)
-    outputs = {stage: [value for node in stage.nodes for value in node.outputs] for stage in stages}
-    heads = {stage: [value for value in outputs[stage] if value in arriving] for stage in stages}
+    heads = {stage: [value for value in stage.outputs if value in arriving] for stage in stages}
     differentiated = [stage for stage in stages if heads[stage]]
     ran: set[Stage] = set()
 
     def step(stage: Stage, action: Action, but: Sequence[Value] = ()) -> Step:
         is_first = stage not in ran
-        makes = [value for value in outputs[stage] if is_first and value in wanted]
+        makes = [value for value in stage.outputs if is_first and value in wanted]
         ran.add(stage)
         if action is Action.FORWARD:
             return Step(stage, action, makes, is_first=is_first)
-        flowing = {
-            node.inputs[at]
-            for node in stage.nodes
-            if not graph.differentiated.isdisjoint(node.outputs)
-            for at in traits.flowing_inputs(node)
-        }
-        variables = [value for value in stage.inputs if value in flowing and value not in but]
-        return Step(stage, action, makes, heads[stage], variables, is_first=is_first)
+        own = [value for value in variables[stage] if value not in but]
+        return Step(stage, action, makes, heads[stage], own, is_first=is_first)
 
     sums = _scaled_sums(stages, differentiated, graph)
     early = _needed_by(stages, differentiated, but=set(sums))
@@ -110,7 +100,7 @@ def _steps(graph: Graph, stages: Sequence[Stage]) -> list[Step]:
     late_wanted = [
         stage
         for stage in late
-        if not asked.isdisjoint(outputs[stage]) or any(node.origin in graph.effects for node in stage.nodes)
+        if not asked.isdisjoint(stage.outputs) or any(node.origin in graph.effects for node in stage.nodes)
     ]
     needed = _needed_by(stages, late_wanted).union(late_wanted)
     return steps + [step(stage, Action.FORWARD) for stage in late if stage in needed]
@@ -141,10 +131,12 @@ def _mark_fetches(steps: Sequence[Step], setting: Setting) -> None:
 
 def gradient_bytes(leaf: Value, graph: Graph) -> int:
     """A sparse gradient has only the rows that were looked up, each with its index."""
-    readers = [node for node, _ in graph.readers.get(leaf, ())]
-    if not all(node.op.name.endswith("Embedding") and node.op.get("sparse_grad") for node in readers):
-        return leaf.nbytes
-    return min(leaf.nbytes, sum(node.outputs[0].nbytes + 2 * node.inputs[0].nbytes for node in readers))
+    nbytes = 0
+    for node, _ in graph.readers.get(leaf, ()):
+        if not (node.op.name.endswith("Embedding") and node.op.get("sparse_grad")):
+            return leaf.nbytes
+        nbytes += node.outputs[0].nbytes + 2 * node.inputs[0].nbytes
+    return min(leaf.nbytes, nbytes)
 
 
 def is_spilled(gradient_of: Value, setting: Setting, parted: AbstractSet[Node]) -> bool:
@@ -157,22 +149,89 @@ def _steps_on(device: str, graph: Graph, steps: Sequence[Step]) -> list[Step]:
     return [step if (share := shares[step.stage]) is step.stage else step.on(device, share, graph) for step in steps]
 
 
+class Draft:
+    """A program whose need is worked out only as far as a question about it calls for.
+
+    The memory model is what takes time, and most plans that are tried do not fit. What is stored between the steps
+    often shows that, and otherwise one of the largest steps does.
+    """
+
+    def __init__(self, graph: Graph, stages: Sequence[Stage], setting: Setting) -> None:
+        self._graph, self._stages, self.steps = graph, stages, _steps(graph, stages)
+        _mark_last_uses(graph, self.steps)
+        _mark_fetches(self.steps, setting)
+        self._uses: collections.Counter[Value] = collections.Counter()
+        for step in self.steps:
+            for value in step.variables if step.differentiates else ():
+                self._uses[value] += len(step.stage.sizes or "1")
+        adding = {value for value, count in self._uses.items() if count > 1 and value in graph.direct}
+        self._setting = replace(setting, adding=adding.union(setting.adding))
+        self._ledger = _ledger(graph, self.steps, self._setting, self._uses)
+        self._demands: dict[Step, Demand] = {}
+        self.floor, self._floors = 0, self._rising_floors()  # it needs at least this
+        self.is_layer_by_layer = self.splits_batchnorm = False
+
+    def _demand(self, step: Step) -> Demand:
+        if step not in self._demands:
+            self._demands[step] = step.stage.demand(step, self._graph, self._setting)
+        return self._demands[step]
+
+    def _rising_floors(self) -> Iterator[int]:
+        """The last is the need. The ledger is of all devices together, so it is no floor for the fullest of several."""
+        steps, ledger = self.steps, self._ledger
+        if len(self._graph.busy_devices) == 1:
+            demands = [step.stage.least_demand(step, self._setting) for step in steps]
+            yield _add_up(steps, demands, ledger, self._setting).need
+            waiting, count = sorted(range(len(steps)), key=lambda at: -ledger.stored[at] - _bulk(steps[at])), 1
+            while len(waiting) > count:
+                for at in waiting[:count]:
+                    demands[at] = self._demand(steps[at])
+                yield _add_up(steps, demands, ledger, self._setting).need
+                waiting, count = waiting[count:], 2 * count
+        yield self.program.need
+
+    def refine(self) -> bool:
+        """False if the floor is the need already."""
+        floor = next(self._floors, None)
+        self.floor = self.floor if floor is None else floor
+        return floor is not None
+
+    def fits(self, room: int) -> bool:
+        while self.floor <= room and self.refine():
+            pass
+        return self.floor <= room
+
+    @cached_property
+    def program(self) -> Program:
+        graph, setting = self._graph, self._setting
+        demand = _add_up(self.steps, list(map(self._demand, self.steps)), self._ledger, setting)
+        if len(graph.busy_devices) > 1:
+            fullest = max(map(self._demand_on, graph.busy_devices), key=lambda each: each.need)
+            demand = fullest._replace(cost=demand.cost, moved=demand.moved)
+        marks = self.is_layer_by_layer, self.splits_batchnorm
+        return Program(graph, self._stages, self.steps, setting, demand, self._ledger.spilled, *marks)
+
+    def _demand_on(self, device: str) -> Demand:
+        graph, setting, steps = self._graph, self._setting, _steps_on(device, self._graph, self.steps)
+        demands = [step.stage.demand(step, graph, setting) for step in steps]
+        return _add_up(steps, demands, _ledger(graph, steps, setting, self._uses), setting)
+
+
+def leanest(drafts: Sequence[Draft]) -> Draft:
+    while (lowest := min(drafts, key=lambda draft: draft.floor)).refine():
+        pass
+    return lowest
+
+
+def _bulk(step: Step) -> int:
+    """A guess at its peak, which decides only the order of the questions."""
+    sizes = [value.nbytes for value in step.stage.outputs]
+    saved = 0 if step.action is Action.FORWARD else sum(sizes) + 2 * max(sizes, default=0)
+    return (saved + 2 * max(sizes, default=0)) // len(step.stage.sizes or "1")
+
+
 def schedule(graph: Graph, stages: Sequence[Stage], setting: Setting) -> Program:
-    steps = _steps(graph, stages)
-    _mark_last_uses(graph, steps)
-    _mark_fetches(steps, setting)
-    uses: collections.Counter[Value] = collections.Counter()
-    for step in steps:
-        if step.differentiates:
-            uses.update(dict.fromkeys(step.variables, len(step.stage.sizes or "1")))
-    adding = {value for value, count in uses.items() if count > 1 and value in graph.direct}
-    setting = replace(setting, adding=adding.union(setting.adding))
-    demand, spilled = _add_up(graph, steps, setting, uses)
-    if len(graph.busy_devices) > 1:
-        shares = (_add_up(graph, _steps_on(each, graph, steps), setting, uses)[0] for each in graph.busy_devices)
-        fullest = max(shares, key=lambda each: each.peak + each.workspace + each.cached)
-        demand = fullest._replace(cost=demand.cost, moved=demand.moved)
-    return Program(graph, stages, steps, setting, demand, spilled)
+    return Draft(graph, stages, setting).program
 
 
 def rescheduled(program: Program, by_hand: AbstractSet[int | None]) -> Program:
@@ -181,27 +240,30 @@ def rescheduled(program: Program, by_hand: AbstractSet[int | None]) -> Program:
     return replace(again, is_layer_by_layer=program.is_layer_by_layer, splits_batchnorm=program.splits_batchnorm)
 
 
-def _add_up(
-    graph: Graph, steps: Sequence[Step], setting: Setting, uses: collections.Counter[Value]
-) -> tuple[Demand, int]:
-    backend, size = setting.backend, setting.backend.allocated
+class _Ledger(NamedTuple):
+    """The bytes of whole values and gradients, and of masks."""
+
+    stored: Sequence[int]  # on the device, during each step
+    left: int  # after the last
+    spilled: int  # the most that is offloaded at one time
+
+
+def _ledger(graph: Graph, steps: Sequence[Step], setting: Setting, uses: collections.Counter[Value]) -> _Ledger:
+    size = setting.backend.allocated
     parted = {node for step in steps if step.stage.sizes for node in step.stage.nodes}
     repeated = {node for step in steps if not step.is_last for node in step.stage.nodes}
     live = sum(
         size(node.inputs[0].nbytes // _MASK_BITS)
-        for node in graph.nodes
-        if traits.drops_out(node.op, node.training) and (node in repeated or node.origin in graph.lasting)
+        for node in graph.dropouts
+        if node in repeated or node.origin in graph.lasting
     )
     sparse = [n for each in uses if each in graph.direct and (n := gradient_bytes(each, graph)) < each.nbytes]
     live += sum(sparse) + max(sparse, default=0)  # their running sums, and the next of one
-    peak = workspace = moved = away = spilled = 0
-    cost = 0.0
+    away = spilled = 0
+    during = []
     stored: set[Value] = set()
-    held: dict[Stage, int] = {}
-    caches: dict[Hashable, int] = {}
     gradients: dict[Value, int] = {}
     for step in steps:
-        found = step.stage.demand(step, graph, setting)
         passing = sum(size(value.nbytes) for value in step.fetches_ahead)
         for value in step.variables if step.differentiates else ():
             if value in graph.direct:
@@ -215,22 +277,31 @@ def _add_up(
                 live, away = live + nbytes * (not is_away), away + nbytes * is_away
         ones = [head for head in step.heads if head not in gradients] if step.differentiates else []
         passing += sum(size(head.nbytes) for head in ones if not step.stage.sizes)
-        peak = max(peak, live + passing + found.peak)
+        during.append(live + passing)
         made = sum(size(value.nbytes) for value in step.makes if value in setting.offloaded)
-        live += sum(size(value.nbytes) for value in step.makes) - made + found.held
+        live += sum(size(value.nbytes) for value in step.makes) - made
         away += made
         spilled = max(spilled, away)
         stored.update(step.makes)
-        if step.differentiates:
-            live -= held.pop(step.stage, 0)
-        held[step.stage] = found.held
         for value in stored.intersection(step.releases):
             is_away = value in setting.offloaded
             live, away = live - size(value.nbytes) * (not is_away), away - size(value.nbytes) * is_away
         for value in step.heads if step.differentiates and not step.zeros else ():
             nbytes, is_away = gradients.pop(value, 0), is_spilled(value, setting, parted)
             live, away = live - nbytes * (not is_away), away - nbytes * is_away
-        workspace, moved, cost = max(workspace, found.workspace), moved + found.moved, cost + found.cost
-        caches.update({key: max(nbytes, caches.get(key, 0)) for key, nbytes in found.caches.items()})
-    total = Demand(peak, live, workspace, caches, cost + costs.of_moving(moved, backend), moved)
-    return total, spilled
+    return _Ledger(during, live, spilled)
+
+
+def _add_up(steps: Sequence[Step], demands: Sequence[Demand], ledger: _Ledger, setting: Setting) -> Demand:
+    peak = live = 0
+    held: dict[Stage, int] = {}
+    caches: dict[Hashable, int] = {}
+    for step, found, stored in zip(steps, demands, ledger.stored):
+        peak = max(peak, stored + live + found.peak)
+        live += found.held - (held.get(step.stage, 0) if step.differentiates else 0)
+        held[step.stage] = found.held
+        for key, nbytes in found.caches.items():
+            caches[key] = max(nbytes, caches.get(key, 0))
+    workspace, moved = max((each.workspace for each in demands), default=0), sum(each.moved for each in demands)
+    cost = sum(each.cost for each in demands) + costs.of_moving(moved, setting.backend)
+    return Demand(peak, ledger.left + live, workspace, caches, cost, moved)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any, Callable, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 from ..graph import traits
 from ..graph.graph import Graph, device_of
 from ..graph.memory import Footprint, footprint
+from ..graph.memory.operators import RESHAPES
 from ..graph.nodes import Node, Value
 from ..splitting.rows import Rows, Split
 from . import costs, pooling
@@ -25,30 +27,36 @@ class Whole(Stage):
     holds = True
 
     def _footprint(self, step: Step, setting: Setting) -> Footprint:
-        adding = {each for each in step.variables if each in setting.adding and each.origin not in setting.by_hand}
-        return footprint(
-            self.nodes,
-            setting.backend,
-            # A stage that is held keeps its heads, since it cannot know yet when their gradients come.
-            outputs=[*step.makes, *(step.heads if step.action is Action.RECORD else ())],
-            heads=step.heads if step.differentiates else (),
-            record=step.action is not Action.FORWARD,
-            adding=frozenset(adding),
+        adding = frozenset(
+            each for each in step.variables if each in setting.adding and each.origin not in setting.by_hand
         )
+        # A stage that is held keeps its heads, since it cannot know yet when their gradients come.
+        outputs = *step.makes, *(step.heads if step.action is Action.RECORD else ())
+        heads, record = tuple(step.heads if step.differentiates else ()), step.action is not Action.FORWARD
+        return setting.recall(
+            (footprint, self.nodes, outputs, heads, record, adding),
+            lambda: footprint(self.nodes, setting.backend, outputs=outputs, heads=heads, record=record, adding=adding),
+        )
+
+    def least_demand(self, step: Step, setting: Setting) -> Demand:
+        """A view counts as a stored value, and what is held makes up for that."""
+        views = (each for each in step.makes if (node := each.node) and (node.is_view or node.op.name in RESHAPES))
+        return Demand(held=-sum(setting.backend.allocated(each.nbytes) for each in views))
 
     def blocks(self, step: Step, graph: Graph, setting: Setting) -> collections.Counter[int]:
         fetched = [each for each in (*step.reads, *step.heads) if each in setting.offloaded]
         return self._footprint(step, setting).blocks + pooling.sizes_of([*fetched, *step.zeros], setting)
 
     def demand(self, step: Step, graph: Graph, setting: Setting) -> Demand:
-        if any(math.prod(value.shape) > MOST_ELEMENTS for node in self.nodes for value in node.outputs):
+        if any(each.nbytes > MOST_ELEMENTS and math.prod(each.shape) > MOST_ELEMENTS for each in self.outputs):
             return Demand(IMPOSSIBLE)
         backend, action = setting.backend, step.action
         heads = step.heads if step.differentiates else ()
         found = self._footprint(step, setting)
         fetched = [each for each in (*step.reads, *heads) if each in setting.offloaded]
         extra = sum(backend.allocated(each.nbytes) for each in (*fetched, *step.zeros))
-        if not step.is_last or action is Action.REPLAY or graph.lasting:  # a kept mask is unpacked beside its input
+        if graph.dropouts and (not step.is_last or action is Action.REPLAY or graph.lasting):
+            # A kept mask is unpacked beside its input.
             masks = (node.inputs[0].nbytes for node in self.nodes if traits.drops_out(node.op, node.training))
             extra += max(masks, default=0)
         if step.differentiates:
@@ -185,10 +193,8 @@ class MicroBatches(Stage):
             split = self._splits[value.node]
             rows = split.outputs[value.node.outputs.index(value)] if split.outputs else None
             outputs[made[value]] = value, rows, size / count if split.reduction == "mean" else 1.0
-        inner = replace(
-            graph, nodes=nodes, targets=[made[each] for each in step.makes], heads=[made[each] for each in step.heads]
-        )
-        inner = replace(inner, extras=(), streamed=frozenset())
+        targets, heads = [made[each] for each in step.makes], [made[each] for each in step.heads]
+        inner = replace(graph, nodes=nodes, targets=targets, heads=heads, extras=(), streamed=frozenset())
         within = Setting(setting.backend, adding=setting.adding, by_hand=setting.by_hand)
         program = schedule(inner, self._inner(inner) if step.heads else in_one_piece(inner), within)
         dropouts = {node.origin: self._splits[node].outputs[0] for node in self.nodes if node.op.name == "Dropout"}
@@ -196,8 +202,12 @@ class MicroBatches(Stage):
 
     def demand(self, step: Step, graph: Graph, setting: Setting) -> Demand:
         backend = setting.backend
+        cut = graph, self.nodes, tuple(map(self._splits.__getitem__, self.nodes)), self._inner
+        adding = frozenset(each for each in self.inputs if each in setting.adding)
+        role = tuple(step.makes), tuple(step.heads), adding, frozenset(setting.by_hand)
         for size in set(self._sizes):
-            self.parts[step, size] = self._part(step, size, graph, setting)
+            work_out = functools.partial(self._part, step, size, graph, setting)
+            self.parts[step, size] = setting.recall((Part, cut, role, size), work_out)
         part, parts = self.parts[step, max(self._sizes)], [self.parts[step, size] for size in set(self._sizes)]
         found, copies = part.program.demand, sum(backend.allocated(own.nbytes) for own in _copied(part, setting))
         # Joining a part converts it from MKLDNN's layout, and adding to a strided cut copies that.
@@ -210,14 +220,15 @@ class MicroBatches(Stage):
             0,
             max(each.program.demand.workspace for each in parts),
             {key: nbytes for each in parts for key, nbytes in each.program.demand.caches.items()},
-            sum(self.parts[step, size].program.demand.cost for size in self._sizes),
+            sum(each.program.demand.cost * self._sizes.count(each.size) for each in parts),
             sum(each.nbytes for each in moved if each in setting.offloaded),
         )
 
     def blocks(self, step: Step, graph: Graph, setting: Setting) -> collections.Counter[int]:
         found: collections.Counter[int] = collections.Counter()
         for part in (self.parts[step, size] for size in set(self._sizes)):
-            found |= pooling.blocks_of(part.program) + pooling.sizes_of(_copied(part, setting), setting)
+            own = setting.recall((pooling.blocks_of, part), functools.partial(pooling.blocks_of, part.program))
+            found |= own + pooling.sizes_of(_copied(part, setting), setting)
         return found + pooling.sizes_of(set(step.makes) - setting.offloaded, setting)
 
     def run(self, step: Step, machine: Machine) -> Iterator[Any]:

@@ -6,6 +6,7 @@ The axis is a choice and not a fact: any cut is valid where the rules hold, so a
 from __future__ import annotations
 
 import collections
+import functools
 from typing import Dict, Iterable, Iterator, Mapping, NamedTuple
 
 from ..graph.graph import INFERRED, Graph
@@ -40,6 +41,9 @@ class _Search:
         self._graph = graph
         self._uncut = {value for value, entry in graph.entries.items() if entry.axis is None}
         self.splits: Splits = {}
+        # Floods from different starts put the same questions to the rules.
+        self._from_input = functools.lru_cache(maxsize=None)(split_from_input)
+        self._for_output = functools.lru_cache(maxsize=None)(split_for_output)
 
     def flood(self, start: Value, rows: Rows, taken: Mapping[Node, Split]) -> Splits:
         """The nodes that follow when `start` is cut so: onward, and back into whatever else they must have cut."""
@@ -62,9 +66,9 @@ class _Search:
             value, rows = waiting.popleft()
             for reader, position in self._graph.readers.get(value, ()):
                 if is_free(reader):
-                    take(reader, split_from_input(reader, position, rows))
+                    take(reader, self._from_input(reader, position, rows))
             if value.node is not None and is_free(value.node):
-                take(value.node, split_for_output(value.node, value.node.outputs.index(value), rows))
+                take(value.node, self._for_output(value.node, value.node.outputs.index(value), rows))
         return found
 
     def widest(self, value: Value, options: Iterable[Rows], taken: Mapping[Node, Split]) -> Splits:

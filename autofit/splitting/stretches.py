@@ -16,7 +16,7 @@ from .rows import Split
 
 def stretches_of(graph: Graph, splits: Mapping[Node, Split]) -> list[list[Node]]:
     """In an order in which they can run. A node that runs whole and only once is a stretch of its own."""
-    alone = {node for node in graph.nodes if node not in splits and graph.runs_once(node)}
+    alone = {node for node in graph.unrepeatable if node not in splits}
 
     def flows(source: Node, reader: Node, position: int) -> bool:
         if source not in splits or reader not in splits:

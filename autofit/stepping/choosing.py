@@ -209,11 +209,11 @@ class _Search:
             may_offload=options.splits,
             pool_room=self._pool_room(account),
         )
-        is_leanest = False
+        is_leanest = not account.backend.gpu or self._room * _WORKSPACE_SHARE <= _LEAST_WORKSPACE
         while True:
             self._planner = Planner(graph, self._rows, request)
             program, self._planner = self._planner.choose(), None
-            if program.need > self._room and account.backend.gpu and not is_leanest:
+            if program.need > self._room and not is_leanest:
                 is_leanest, backend = True, with_confined_workspace(account.backend, 0)
                 request = replace(request, setting=replace(request.setting, backend=backend))
                 continue
@@ -231,7 +231,8 @@ class _Search:
             if by_hand <= request.setting.by_hand:
                 return program
             request = replace(request, setting=replace(request.setting, by_hand=by_hand | request.setting.by_hand))
-            if (checked := rescheduled(program, by_hand=request.setting.by_hand)).need <= self._room:
+            checked = rescheduled(program, by_hand=request.setting.by_hand)
+            if checked.need <= max(self._room, program.need):  # it still fits, or is still the leanest
                 return checked
 
     def choice(self, circumstances: object, has_died: bool) -> Choice:
@@ -240,6 +241,7 @@ class _Search:
         if program.setting.backend.gpu:
             workspaces.confine(program, self._room)
         whole = schedule(graph, [Whole(graph.nodes)], replace(program.setting, offloaded=frozenset())).need
+        program.setting.memo.clear()
         is_asked = self._options.recompute is True and self._is_training
         why = explanations.reason(program, whole, budget, bool(self.fixed), is_asked, self._has_failed, has_died)
         stages, largest = tuple(explanations.stages_of(program)), explanations.largest_whole(program)

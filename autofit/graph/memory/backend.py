@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 from typing import Callable
 
@@ -35,10 +36,15 @@ class Backend:
         """What one array takes from the device: on a GPU the pool rounds it up, and then the driver does."""
         if not self.gpu or not nbytes:
             return nbytes
-        if self.pool == "Round":
-            power = max(self.page, 1 << (nbytes - 1).bit_length())
-            nbytes = power if power <= self.linear_from else round_up(nbytes, self.linear_from)
-        elif self.pool != "Unpooled":
-            nbytes = round_up(nbytes, self.page)
-            nbytes = nbytes if nbytes <= self.large_page else round_up(nbytes, self.large_page)
-        return round_up(nbytes, SLAB if nbytes > SLAB // 2 else _ALIGNMENT)
+        return _from_the_pool(nbytes, self.pool, self.page, self.large_page, self.linear_from)
+
+
+@functools.lru_cache(maxsize=4096)
+def _from_the_pool(nbytes: int, pool: str, page: int, large_page: int, linear_from: int) -> int:
+    if pool == "Round":
+        power = max(page, 1 << (nbytes - 1).bit_length())
+        nbytes = power if power <= linear_from else round_up(nbytes, linear_from)
+    elif pool != "Unpooled":
+        nbytes = round_up(nbytes, page)
+        nbytes = nbytes if nbytes <= large_page else round_up(nbytes, large_page)
+    return round_up(nbytes, SLAB if nbytes > SLAB // 2 else _ALIGNMENT)
