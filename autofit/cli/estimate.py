@@ -14,8 +14,6 @@ import re
 import warnings
 from typing import TYPE_CHECKING, Any, Sequence
 
-from tabulate import tabulate
-
 from ..errors import AutofitError, UsageError
 from ..sizes import format_size, parse_size
 
@@ -141,6 +139,8 @@ def _label(model: str, options: dict[str, Any]) -> str:
 
 
 def _comparison(labels: Sequence[str], estimates: Sequence[Estimate], sizes: Sequence[int], limit: int | None) -> str:
+    from tabulate import tabulate  # slow to import, and `autofit run` loads this module too
+
     headers = ["peak at batch size", *(f"{size:,}" for size in sizes), *(["largest batch"] if limit else [])]
     rows = [
         [label, *(format_size(each.peak_bytes(size)) for size in sizes), *([each.max_batch(limit)] if limit else [])]
