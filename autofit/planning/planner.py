@@ -264,7 +264,10 @@ class Planner:
         if not stretches:
             return self._draft(graph, {})
         largest = max(stretches, key=lambda nodes: sum(value.nbytes for node in nodes for value in node.outputs))
-        cuts = self._recall((Checkpoints, graph, offloaded, *largest), lambda: self._checkpoints(largest, offloaded))
+        backend = replace(request.setting.backend, measured_workspace=None)  # which the cuts do not depend on
+        cuts = self._recall(
+            (Checkpoints, backend, graph, offloaded, *largest), lambda: self._checkpoints(largest, offloaded)
+        )
 
         def attempt(limit: float) -> Draft:
             def whole(nodes: Sequence[Node]) -> Sequence[Stage]:

@@ -133,8 +133,8 @@ class Setting:
     memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     def recall(self, key: Hashable, work_out: Callable[[], _T]) -> _T:
-        """The key must hold all that the answer depends on, but for the backend."""
-        if (found := self.memo.get(key := (self.backend, key))) is None:
+        """The key must hold all that the answer depends on."""
+        if (found := self.memo.get(key)) is None:
             found = self.memo[key] = work_out()
         return found
 

@@ -34,7 +34,7 @@ class Whole(Stage):
         outputs = *step.makes, *(step.heads if step.action is Action.RECORD else ())
         heads, record = tuple(step.heads if step.differentiates else ()), step.action is not Action.FORWARD
         return setting.recall(
-            (footprint, self.nodes, outputs, heads, record, adding),
+            (footprint, setting.backend, self.nodes, outputs, heads, record, adding),
             lambda: footprint(self.nodes, setting.backend, outputs=outputs, heads=heads, record=record, adding=adding),
         )
 
@@ -170,7 +170,7 @@ class MicroBatches(Stage):
     def on(self, device: str) -> Stage:
         return self if any(device_of(node) == device for node in self.nodes) else Whole([])
 
-    def _part(self, step: Step, size: int, graph: Graph, setting: Setting) -> Part:
+    def _part(self, step: Step, size: int, graph: Graph, within: Setting) -> Part:
         count, nodes = sum(self._sizes), []
         made: dict[Value, Value] = {}
         cut: dict[tuple[Value, Rows | None], Value] = {}
@@ -195,7 +195,6 @@ class MicroBatches(Stage):
             outputs[made[value]] = value, rows, size / count if split.reduction == "mean" else 1.0
         targets, heads = [made[each] for each in step.makes], [made[each] for each in step.heads]
         inner = replace(graph, nodes=nodes, targets=targets, heads=heads, extras=(), streamed=frozenset())
-        within = Setting(setting.backend, adding=setting.adding, by_hand=setting.by_hand)
         program = schedule(inner, self._inner(inner) if step.heads else in_one_piece(inner), within)
         dropouts = {node.origin: self._splits[node].outputs[0] for node in self.nodes if node.op.name == "Dropout"}
         return Part(size, count, program, {value: key for key, value in cut.items()}, outputs, dropouts)
@@ -204,9 +203,11 @@ class MicroBatches(Stage):
         backend = setting.backend
         cut = graph, self.nodes, tuple(map(self._splits.__getitem__, self.nodes)), self._inner
         adding = frozenset(each for each in self.inputs if each in setting.adding)
-        role = tuple(step.makes), tuple(step.heads), adding, frozenset(setting.by_hand)
+        role = backend, tuple(step.makes), tuple(step.heads), adding, frozenset(setting.by_hand)
         for size in set(self._sizes):
-            work_out = functools.partial(self._part, step, size, graph, setting)
+            work_out = functools.partial(
+                self._part, step, size, graph, Setting(backend, adding=adding, by_hand=setting.by_hand)
+            )
             self.parts[step, size] = setting.recall((Part, cut, role, size), work_out)
         part, parts = self.parts[step, max(self._sizes)], [self.parts[step, size] for size in set(self._sizes)]
         found, copies = part.program.demand, sum(backend.allocated(own.nbytes) for own in _copied(part, setting))

@@ -227,7 +227,7 @@ class _Search:
                 return program
             is_parted = any(stage.sizes for stage in program.stages)
             statuses = context.judge(graph, {v: direct[v] for v in (direct if is_parted else program.setting.adding)})
-            by_hand = {value.origin for value, status in statuses.items() if status is not Status.SOUND}
+            by_hand = frozenset(value.origin for value, status in statuses.items() if status is not Status.SOUND)
             if by_hand <= request.setting.by_hand:
                 return program
             request = replace(request, setting=replace(request.setting, by_hand=by_hand | request.setting.by_hand))

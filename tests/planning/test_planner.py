@@ -1,25 +1,32 @@
 """The planner on generated chains of layers. Nothing runs: needs are the memory model's."""
 
+import cProfile
+import pstats
+from unittest import mock
+
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autofit.graph.graph import Entry, Graph
 from autofit.graph.memory import Backend
 from autofit.graph.nodes import Node, Operator, Spec, Value
+from autofit.planning import strategies
 from autofit.planning.plan import equal_sizes
 from autofit.planning.planner import Planner, Request
 from autofit.planning.program import Setting
-from autofit.planning.scheduling import schedule
-from autofit.planning.strategies import MicroBatches
+from autofit.planning.scheduling import Draft, leanest, schedule
+from autofit.planning.strategies import Checkpoint, MicroBatches, Whole
 from autofit.splitting.assignment import assign_rows
 
 SETTING = Setting(Backend(gpu=False, mkldnn=False))
+CARD = Backend(gpu=True, mkldnn=False)
 widths = st.lists(st.sampled_from([1024, 2048, 4096]), min_size=6, max_size=12)
 few = settings(max_examples=25)
 
 
-def chain(rows, widths, batchnorm=False):
+def chain(rows, widths, batchnorm=False, views=False):
     nodes = []
 
     def value(*shape, **more):
@@ -38,6 +45,8 @@ def chain(rows, widths, batchnorm=False):
             own = [value(width, name="norm", requires_grad=at < 2) for at in range(4)]
             x = apply("BatchNorm", [x, *own], x.shape)
         x = apply("Activation", [x], x.shape, act_type="tanh")
+        if views:
+            x = apply("Reshape", [x], x.shape)
     loss = apply("sum", [x], (rows,), axis=1)
     direct = frozenset(each for node in nodes for each in node.inputs if each.name and each.requires_grad)
     return Graph(nodes, [], [loss], entries={batch: Entry((0,))}, direct=direct)
@@ -90,5 +99,70 @@ def test_without_recomputation_batchnorm_is_split_unless_it_must_be_exact(rows, 
 @given(st.integers(1, 500), widths)
 def test_where_nothing_fits_the_leanest_plan_shows_what_would(rows, widths):
     graph = chain(rows, widths)
-    leanest = planned(graph, 1)
-    assert 1 < leanest.need <= whole_need(graph) and planned(graph, leanest.need).need <= leanest.need
+    lean = planned(graph, 1)
+    assert 1 < lean.need <= whole_need(graph) and planned(graph, lean.need).need <= lean.need
+
+
+@st.composite
+def mixed_stages(draw, graph):
+    splits, nodes = assign_rows(graph).splits, graph.nodes
+    kinds = Whole, Checkpoint, lambda nodes: MicroBatches(nodes, splits, (22, 21, 21))
+    cuts = sorted(draw(st.sets(st.integers(1, len(nodes) - 1), max_size=16)))
+    return [draw(st.sampled_from(kinds))(nodes[start:stop]) for start, stop in zip([0, *cuts], [*cuts, len(nodes)])]
+
+
+@given(st.data(), widths, st.sampled_from([SETTING.backend, Backend(gpu=False, mkldnn=True), CARD]))
+def test_floors_rise_to_the_need_and_a_shared_memo_changes_nothing(data, widths, backend):
+    graph, memo = chain(64, widths, views=True), {}
+    drafts, needs = [], []
+    for _ in range(3):
+        stages = data.draw(mixed_stages(graph))
+        offloaded = data.draw(st.sets(st.sampled_from([node.outputs[0] for node in graph.nodes[:-1]])))
+        demand = schedule(graph, stages, Setting(backend, offloaded)).demand
+        draft, unasked = (Draft(graph, stages, Setting(backend, offloaded, memo=memo)) for _ in range(2))
+        while draft.refine():
+            assert draft.floor <= demand.need
+        assert draft.floor == demand.need and draft.program.demand == demand
+        drafts.append(unasked)
+        needs.append(demand.need)
+    assert leanest(drafts).program.need == min(needs)
+
+
+def test_a_view_that_crosses_between_stages_is_not_counted_twice_in_a_floor():
+    graph = chain(4096, [1024] * 6, views=True)
+    draft = Draft(graph, [Whole([node]) for node in graph.nodes], SETTING)
+    assert draft.fits(draft.program.need) and not draft.fits(draft.program.need - 1)
+
+
+@pytest.fixture
+def footprints():
+    with mock.patch.object(strategies, "footprint", wraps=strategies.footprint) as counted:
+        yield counted
+
+
+def test_a_plan_that_stores_too_much_is_dropped_without_the_memory_model(footprints):
+    graph = chain(256, [1024] * 40)
+    assert not Draft(graph, [Checkpoint([node]) for node in graph.nodes], SETTING).fits(20 << 20)
+    assert not footprints.called
+
+
+def test_a_search_models_no_stage_twice(footprints):
+    graph = chain(256, [1024] * 40, batchnorm=True)
+    request = Request(Setting(CARD), 8 << 20, pool_room=8 << 20)
+    program = Planner(graph, assign_rows(graph), request).choose()
+    assert program.need <= request.room and footprints.called
+    footprints.reset_mock()
+    assert Planner(graph, assign_rows(graph), request).choose().demand == program.demand
+    assert not footprints.called
+
+
+@pytest.mark.parametrize("room", [4 << 20, 60 << 20], ids=["layer by layer", "checkpoints"])
+def test_a_search_grows_in_proportion_to_the_graph(room):
+    def calls_for_each_layer(depth):
+        graph = chain(256, [1024] * depth, batchnorm=True)
+        with cProfile.Profile() as profile:
+            planner = Planner(graph, assign_rows(graph), Request(Setting(CARD), room, pool_room=room))
+            assert planner.choose().need <= room
+        return pstats.Stats(profile).total_calls / depth / planner.tries
+
+    assert calls_for_each_layer(200) < 1.5 * calls_for_each_layer(40)
