@@ -1,7 +1,8 @@
-"""Estimates against the allocator's true peak: `python -m benchmarks.estimates [--held-out] [NET ...]`.
+"""Estimates against the allocator's true peak: `python -m benchmarks.estimates [--held-out] [--card] [NET ...]`.
 
 Every figure comes from a fresh process. The truth is the most that plain Gluon holds through `posix_memalign` in a few
 steps with Adam. That peak then serves as the limit for `max_batch`, whose answer is trained under a real cap.
+On the simulated card the truth is the driver's count without a pool, and the cap is a card with that much room.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from tabulate import tabulate
 import autofit
 from autofit.internals.graphs import is_in_graph
 from autofit.internals.nesting import flatten
-from tests.support import memcap
+from tests.support import card, memcap
 from tests.support.isolation import isolated
 
 from .estimate_nets import DEVELOPMENT, HELD_OUT
@@ -27,6 +28,8 @@ STEPS = 4
 # MXNet's four workspaces take turns. Where a step's turns line up only some grow, until anything else takes a turn, as
 # in a real run the log or the validation does.
 STEPS_WITH_A_LOG = 3
+CARD_MIB = 16_000
+WITHOUT_VALUES = {"SIMGPU_VALUES_MIB": 0.01}
 
 
 def _train(net, batch, rows):
@@ -76,6 +79,38 @@ def estimated(name, method, limit, **options):
     return found.peak_bytes(case.rows), found.max_batch(limit)
 
 
+def peak_on_card(name, rows, room=0):
+    """Beyond CUDA's context and the libraries' handles. None if an allocation is refused."""
+    warnings.simplefilter("ignore")
+    with mx.gpu():
+        if room:
+            card.others_hold((CARD_MIB - card.FIXED_MIB) * memcap.MIB - room)
+        try:
+            _train(NETS[name].net(), NETS[name].batch(rows), rows)
+        except mx.MXNetError:
+            if not card.read().refusals:
+                raise
+    return None if card.read().refusals else card.read().peak - card.FIXED_MIB * memcap.MIB
+
+
+def estimated_on_card(*args):
+    with mx.gpu():
+        return estimated(*args)
+
+
+def judge_on_card(name):
+    def run(function, *args, **env):
+        return card.on_card(function, name, *args, mib=CARD_MIB, env={**WITHOUT_VALUES, **env})
+
+    truth = run(peak_on_card, NETS[name].rows, MXNET_GPU_MEM_POOL_TYPE="Unpooled")
+    row = {"net": name, "batch": NETS[name].rows, "true MiB": round(truth / memcap.MIB)}
+    for method in METHODS:
+        peak, rows = run(estimated_on_card, method, truth)
+        row[method] = peak / truth - 1
+        row[f"max_batch, {method}"] = f"{rows}" + ("" if run(peak_on_card, rows, truth) else ", refused")
+    return row
+
+
 def _true_largest(name, limit, **options):
     """To 1%, rounded up."""
     rows = NETS[name].rows
@@ -113,6 +148,7 @@ def main():
     parser.add_argument("nets", nargs="*", metavar="NET")
     parser.add_argument("--held-out", action="store_true", help="the nets that had no part in making the method")
     parser.add_argument("--max-batch", action="store_true", help="also train the largest batch under a cap")
+    parser.add_argument("--card", action="store_true", help="plain training on the simulated card")
     parser.add_argument("--inference", action="store_true")
     parser.add_argument("--recompute", action="store_true")
     parser.add_argument("--time", action="store_true", help="only time an estimate for ResNet-50 from shapes")
@@ -124,7 +160,8 @@ def main():
         return
     rows = []
     for name in args.nets or (HELD_OUT if args.held_out else DEVELOPMENT):
-        rows.append(judge(name, args.max_batch, training=not args.inference, recompute=args.recompute))
+        options = {"training": not args.inference, "recompute": args.recompute}
+        rows.append(judge_on_card(name) if args.card else judge(name, args.max_batch, **options))
         print(rows[-1], flush=True)
     print(tabulate(rows, "keys", "github", floatfmt="+.1%"))
     for method in METHODS:

@@ -62,6 +62,8 @@ def corrected(simulation: Simulation, points: Mapping[int, Usage], rows: int) ->
         or not simulation.loop.training  # the weights were reordered in a pass before the trials
     ):
         workspace = max(workspace, guess.workspace)
+    if simulation.backend.gpu:  # the pool and the driver round away all else that a few rows could tell
+        return guess.with_workspace(workspace)
     # A trial finds no new kernels at a size that the process has met before.
     cache_errors = errors(lambda usage: usage.cached)
     cached = guess.cached + max(0, *cache_errors) + max(0, _slope(cache_errors, _POLLING_NOISE)) * max(0, further)

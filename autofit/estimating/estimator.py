@@ -94,18 +94,20 @@ def estimate(
     ctx = _context(net, readings[0], ctx)
     weights = known_weights(list(step.collect_params().values()))
     loop = Loop(bool(training), bool(recompute), bool(keep_outputs))
+    backend = backend_of(ctx)
+    with_state = functools.partial(Weights, optimizer=updater, backend=backend)
     try:
         reading, graph = along_the_batch(step, readings, training)
     except NoGraphError:
         if method == "shapes":
             raise
         found = Trials(step, ctx, loop, None).run(readings, weights)
-        model = Model(found.inputs, Weights(found.weights, updater), functools.partial(interpolated, found.points))
+        model = Model(found.inputs, with_state(found.weights), functools.partial(interpolated, found.points))
         return Estimate(model, loop, tuple(found.points))
 
-    simulation = Simulation(graph, backend_of(ctx), loop)
+    simulation = Simulation(graph, backend, loop)
     weights = list({weight.name: weight for weight in (*weights, *graph.weights)}.values())
-    simulated = Estimate(Model(reading, Weights(weights, updater), simulation.usage, simulation), loop)
+    simulated = Estimate(Model(reading, with_state(weights), simulation.usage, simulation), loop)
     if method == "shapes":
         return simulated
     try:
@@ -115,4 +117,4 @@ def estimate(
             raise
         return simulated
     usage = functools.partial(corrected, simulation, found.points)
-    return Estimate(Model(reading, Weights(found.weights, updater), usage, simulation), loop, tuple(found.points))
+    return Estimate(Model(reading, with_state(found.weights), usage, simulation), loop, tuple(found.points))

@@ -48,7 +48,7 @@ class PlanWithCost(Plan):
 
 
 def _budget(limit: int, held: Mapping[str, Held], inputs: int, backend: Backend) -> Budget:
-    parameters, gradients, state = (sum(map(backend.allocated, each)) for each in zip(Held(0, 0, 0), *held.values()))
+    parameters, gradients, state = map(sum, zip(Held(0, 0, 0), *held.values()))
     update = max((each.optimizer_state for each in held.values()), default=0)
     standing = Standing(parameters, gradients, state, 0, update, 0)
     return Budget(limit, limit, _BOUNDLESS, 0, standing, inputs, 0, GENERATOR_BYTES, MARGIN_SHARE[backend.gpu])

@@ -25,6 +25,7 @@ PARTS = ("parameters", "gradients", "optimizer_state", "activations", "workspace
 # max_batch stays under the limit by a share of what grows with the batch, and by the buffers of matrix products.
 _MARGINS = {"measured": (0.04, 2 * MIB), "shapes": (0.06, 4 * MIB)}
 _WITH_RECOMPUTATION = {"measured": 0.3, "shapes": 0.55}  # the replays are simulated less closely
+_WITH_LATE_FREES = 0.6
 
 
 @dataclass(frozen=True)
@@ -117,7 +118,8 @@ class Estimate:
         if self.training and (updating := usage.resident + self._model.weights.during_update) > need:
             need, scratch = updating, scratch + self._model.weights.during_update
         fixed = map(sum, zip(Held(0, 0, 0), *self._held(rows).values()))
-        return (*fixed, need - scratch, scratch + GENERATOR_BYTES, self._inputs.nbytes(rows))
+        inputs = sum(self._model.weights.backend.allocated(one.nbytes(rows)) for one in self._inputs.each)
+        return (*fixed, need - scratch, scratch + GENERATOR_BYTES, inputs)
 
     def peak_bytes(self, batch_size: int) -> int:
         """The most that is allocated at once with a plain `gluon.Trainer`, weights and inputs included."""
@@ -136,6 +138,8 @@ class Estimate:
         limit = parse_size(memory_limit)
         share, nbytes = _MARGINS[self.method]
         share = _WITH_RECOMPUTATION[self.method] if self.recompute else share
+        if (simulation := self._model.simulation) is not None and simulation.frees_late:
+            share = max(share, _WITH_LATE_FREES)
 
         def fits(rows: int) -> bool:
             peak = self.peak_bytes(rows)

@@ -67,6 +67,15 @@ class Simulation:
             layers[layer_name(node.block)] += nbytes
         return layers
 
+    @functools.cached_property
+    def frees_late(self) -> bool:
+        """On a card, the arrays of imperative layers and of a fused RNN's last step may outlive their use."""
+        step = self._graph.at(2)
+        weights = {value for value in inputs_of(step.nodes) if value.requires_grad}
+        layers = (node for node in step.nodes if weights.intersection(node.inputs))
+        is_imperative = not all(node.compiled for node in layers)
+        return self.backend.gpu and (is_imperative or any(node.op.name == "RNN" for node in step.nodes))
+
     def largest_array(self, rows: int) -> int:
         return self._graph.largest_array(rows)
 

@@ -9,6 +9,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.gluon import Constant, Parameter
 
+from ..graph.memory import Backend
 from ..graph.nodes import Shape
 from ..internals import blocks, optimizers
 from .inputs import INDEX_BYTES, check_elements
@@ -50,20 +51,27 @@ def known_weights(params: Sequence[Parameter]) -> list[Weight]:
 
 
 class Weights:
-    def __init__(self, each: Sequence[Weight], optimizer: mx.optimizer.Optimizer) -> None:
-        self._each = each
+    def __init__(self, each: Sequence[Weight], optimizer: mx.optimizer.Optimizer, backend: Backend) -> None:
+        self._each, self.backend = each, backend
+        self._least_state_itemsize = 4 if optimizer.multi_precision else 1
         dense = (weight.nbytes for weight in each if weight.trained and not weight.has_sparse_gradient)
-        self.during_update = _TEMPORARIES.get(type(optimizer).__name__, 0) * max(dense, default=0)
+        self.during_update = _TEMPORARIES.get(type(optimizer).__name__, 0) * backend.allocated(max(dense, default=0))
         dtypes = {weight.dtype for weight in each if weight.trained}
         self._state_per_element = {dtype: optimizers.state_bytes(optimizer, [(1, dtype.type)]) for dtype in dtypes}
 
+    def _state(self, weight: Weight) -> int:
+        """It consists of arrays of the weight's shape, which a card's pool rounds one by one."""
+        itemsize = max(weight.dtype.itemsize, self._least_state_itemsize)
+        one = self.backend.allocated(math.prod(weight.shape) * itemsize)
+        return one * self._state_per_element[weight.dtype] // itemsize
+
     def held(self, training: bool, indices: int) -> dict[str, Held]:
         """By parameter, for a batch that looks up at most this many rows of a table."""
-        found = {}
+        found, allocated = {}, self.backend.allocated
         for weight in self._each:
             gradient = weight.nbytes * weight.trained  # Gluon allocates it for inference too
             if gradient and weight.has_sparse_gradient:
                 gradient = training * min(indices, weight.shape[0]) * (gradient // weight.shape[0] + INDEX_BYTES)
-            state = self._state_per_element[weight.dtype] if training and weight.trained else 0
-            found[weight.name] = Held(weight.nbytes * weight.copies, gradient, state * math.prod(weight.shape))
+            state = self._state(weight) if training and weight.trained else 0
+            found[weight.name] = Held(allocated(weight.nbytes) * weight.copies, allocated(gradient), state)
         return found

@@ -13,9 +13,9 @@ import time
 from pathlib import Path
 
 from tests.support import simgpu
+from tests.support.card import FIXED_MIB
 
 MIB = 1 << 20
-_FIXED_MIB = 326  # CUDA's context and the libraries' handles, which no plan can save
 _POOL_SHARE = 0.95  # of a card; MXNet leaves the rest alone
 _LARGE_CARD_MIB = 48_000
 _EPOCHS = {"real": 2, "small": 1}  # a second epoch trains with whatever validation has left behind
@@ -26,7 +26,7 @@ def _card(size, room_mib):
     """A card of that room has the default pool. On a large one, no pool keeps idle blocks that would count as need."""
     values = {"SIMGPU_VALUES_MIB": "0.01"} if size == "real" else {}
     if room_mib:
-        return {**values, "SIMGPU_MIB": str(int((room_mib + _FIXED_MIB) / _POOL_SHARE))}
+        return {**values, "SIMGPU_MIB": str(int((room_mib + FIXED_MIB) / _POOL_SHARE))}
     return {**values, "SIMGPU_MIB": str(_LARGE_CARD_MIB), "MXNET_GPU_MEM_POOL_TYPE": "Unpooled"}
 
 
@@ -90,7 +90,7 @@ def run(script, checkout, size, stem, seconds, is_fitted=False, is_perturbed=Fal
         found["saved"] = sum(each.stat().st_size > 0 for end in ("params", "pth") for each in home.rglob(f"*.{end}"))
         if (home / "probe.json").exists():
             found.update(json.loads((home / "probe.json").read_text()))
-            found["peak_mib"] = found.pop("driver_peak") // MIB - _FIXED_MIB
+            found["peak_mib"] = found.pop("driver_peak") // MIB - FIXED_MIB
         if (home / "values.npz").exists():
             (home / "values.npz").replace(f"{stem}.npz")
     return found

@@ -12,6 +12,7 @@ from . import simgpu
 from .isolation import Server
 
 ADDRESS_SPACE = 60 << 30  # a card's memory is mapped whole, even where SIMGPU_VALUES_MIB leaves it untouched
+FIXED_MIB = 326  # CUDA's context and the libraries' handles, which no plan can save
 
 Figures = collections.namedtuple("Figures", "held peak free refusals allocations searches")
 
