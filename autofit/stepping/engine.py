@@ -46,6 +46,7 @@ class Engine:
         self._runner.catch_up = self.postponed.flush
         self._unsettled: list[tuple[int, str]] = []  # blocks called since the last step ended, and on which device
         self._was_seeded = False
+        self._is_ahead = False  # a backward pass has gone straight through, and nothing has waited for it
         self._standings: dict[str, int] = {}
 
     @property
@@ -145,6 +146,9 @@ class Engine:
         if threading.current_thread() is not threading.main_thread():
             return False
         with self._runner.working():
+            if self._is_ahead:  # as when gradients add up: the engine would run all queued forward passes at once
+                self._is_ahead = False
+                recovery.wait()
             tape.large_results.clear()
             for device in routine.shares:
                 self._review(device, True)
@@ -160,6 +164,7 @@ class Engine:
             self._unsettled.append((0, ""))
 
     def run_straight(self, request: BackwardRequest, is_last: bool) -> None:
+        self._is_ahead = True
         try:
             with recovery.gradient_at_stake():
                 recovery.refuse_if_unanswered()
@@ -232,6 +237,7 @@ class Engine:
                 self.meetings.early.clear()
                 raise explanations.lacks_devices()
             self.before_waiting()
+            self._is_ahead = False
             recovery.wait()
             recovery.refuse_if_spoiled()
 

@@ -161,6 +161,47 @@ def test_a_step_that_needs_more_or_has_less_is_fitted_again(change):
     assert (len(plan.sizes) > 1) == (change == "batch") and (plan.budget < 64 * MIB) == (change == "cap")
 
 
+class Deep(nn.HybridBlock):
+    """It asks for no workspace, by which the engine would keep its passes in order."""
+
+    def __init__(self, depth):
+        super().__init__()
+        self.depth, self.scale = depth, self.params.get("scale", shape=(1, 512))
+
+    def hybrid_forward(self, F, x, scale):
+        x = F.broadcast_mul(x, scale)
+        for _ in range(self.depth):
+            x = F.tanh(x)
+        return x
+
+
+def recorded(net, x):
+    with autograd.record():
+        out = net(x)
+    out.backward()
+    return out
+
+
+def peak_of(work):
+    nd.waitall()
+    memcap.reset_peak()
+    work()
+    nd.waitall()
+    return memcap.peak()
+
+
+def peak_while_adding():
+    net, x = nets.ready(lambda: Deep(6), "hybrid"), nets.numbers(1024, 512)
+    net.collect_params().setattr("grad_req", "add")
+    _trainer = autofit.Trainer(net, *SGD, memory_limit=64 * MIB)
+    assert not traced_calls(lambda _: recorded(net, x))[-1]
+    return peak_of(lambda: traced_calls(lambda _: recorded(net, x), 32))
+
+
+def test_passes_without_an_update_between_them_do_not_pile_up():
+    assert isolated(peak_while_adding) < 64 * MIB
+
+
 def test_adding_is_checked_when_the_script_turns_it_on_late():
     net = nets.ready(lambda: nets.stack(FAULTY["clip"](), nn.Dense(8)), "imperative", WORDS)
     _trainer = autofit.Trainer(net, *SGD)
