@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from typing import Any, Callable, ContextManager, Iterable, Iterator
+from typing import Any, Callable, ContextManager, Hashable, Iterable, Iterator
 
 import mxnet as mx
 from mxnet.gluon import Block, HybridBlock, Parameter
@@ -50,6 +50,11 @@ def drop_compiled(blocks: Iterable[Block]) -> None:
     for block in blocks:
         if getattr(block, "_cached_op", None) is not None:
             block._cached_op = None
+
+
+def graph_identity(block: HybridBlock) -> Hashable:
+    """The same until the block is hybridized anew, after which its Python may build another graph."""
+    return id(block._cached_graph[1]) if block._cached_graph else object()
 
 
 def owns(param: Parameter, array: NDArray) -> bool:

@@ -105,7 +105,7 @@ def _within_reach(function: Any) -> list[Any]:
     return found
 
 
-def _signature(callee: int, arguments: Iterable[Any]) -> Hashable:
+def _signature(callee: Hashable, arguments: Iterable[Any]) -> Hashable:
     return callee, mx.autograd.is_recording(), *[each.shape for each in arguments if isinstance(each, NDArray)]
 
 
@@ -121,7 +121,7 @@ class Tracer:
 
     # Routines
 
-    def goes_straight(self, callee: int, arguments: Sequence[Any], also: Sequence[NDArray] = ()) -> bool:
+    def goes_straight(self, callee: Hashable, arguments: Sequence[Any], also: Sequence[NDArray] = ()) -> bool:
         """Whether the call belongs to a step that repeats an earlier one, and needs no tracing.
 
         It reads `also` too, in whatever shapes.
@@ -301,7 +301,7 @@ class Tracer:
     def call_hybridized(self, original: Original, block: HybridBlock, *args: Any) -> Any:
         if thread.is_off:
             return original(block, *args)
-        if self.goes_straight(-id(block), list(nesting.leaves(args))):
+        if self.goes_straight(blocks.graph_identity(block), list(nesting.leaves(args))):
             with untraced():
                 return original(block, *args)
 

@@ -202,6 +202,19 @@ def test_passes_without_an_update_between_them_do_not_pile_up():
     assert isolated(peak_while_adding) < 64 * MIB
 
 
+def peak_after_growing():
+    net, x = nets.ready(lambda: Deep(1), "hybrid"), nets.numbers(1024, 512)
+    _trainer = autofit.Trainer(net, *SGD, memory_limit=64 * MIB)
+    assert not traced_calls(lambda _: recorded(net, x))[-1]
+    net.depth = 60
+    net.hybridize()
+    return peak_of(lambda: recorded(net, x))
+
+
+def test_a_block_that_is_hybridized_anew_is_fitted_again():
+    assert isolated(peak_after_growing) < 64 * MIB
+
+
 def test_adding_is_checked_when_the_script_turns_it_on_late():
     net = nets.ready(lambda: nets.stack(FAULTY["clip"](), nn.Dense(8)), "imperative", WORDS)
     _trainer = autofit.Trainer(net, *SGD)
