@@ -29,6 +29,7 @@ class Routine:
     """All that steps with the same first call have done."""
 
     calm_steps: int = 0
+    leaves_a_graph: bool = False  # for a later backward pass, as a GAN's generator does
     calls: collections.Counter[Hashable] = field(default_factory=collections.Counter)
     shares: dict[str, Share] = field(default_factory=dict)  # the largest, by device
     plans: weakref.WeakKeyDictionary[Fitting, Plan | None] = field(default_factory=weakref.WeakKeyDictionary)
@@ -92,17 +93,23 @@ class Routines:
             thread.log = collections.Counter([first])
 
     def rule_out(self) -> None:
+        """The open step, and any that it may carry on: what ran untraced can be neither counted nor split."""
         self._routines.pop(self._first, None)
+        self._routines = {first: each for first, each in self._routines.items() if not each.leaves_a_graph}
         self._first = None
 
     def learn(self, forecasts: Sequence[Forecast]) -> None:
         """After a backward pass. The step has run as written by these."""
         self._refresh()
         shares = sorted((share for each in forecasts for share in each.shares), key=lambda share: share.need.total)
-        if self._first is None or not shares or self._context.by_hand or not all(map(_has_room_to_spare, shares)):
+        is_roomy = all(map(_has_room_to_spare, shares))
+        if self._first is None and is_roomy:
+            return None
+        if not shares or self._context.by_hand or not is_roomy:
             return self.rule_out()
         routine = self._routines.setdefault(self._first, Routine())
         routine.calm_steps += 1
+        routine.leaves_a_graph |= any(each.in_graph for call in self._context.tape.run for each in call.living_outputs)
         for share in shares:
             if share.need.total >= routine.shares.get(share.device, share).need.total:
                 routine.shares[share.device] = share

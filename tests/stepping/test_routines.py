@@ -215,6 +215,33 @@ def test_a_block_that_is_hybridized_anew_is_fitted_again():
     assert isolated(peak_after_growing) < 64 * MIB
 
 
+def in_two_passes(depth):
+    """Whether the first pass of a GAN's step is still traced in the end, and the last step's peak."""
+    x = nets.numbers(1024, 512)
+    generator, critic, judge = (nets.ready(lambda each=each: Deep(each), "hybrid") for each in (5, 0, depth))
+    _trainers = [autofit.Trainer(net, *SGD, memory_limit=64 * MIB) for net in (generator, critic)]
+    fakes, calls = [], []
+
+    def first(_):
+        with autograd.record():
+            fakes.append(generator(x))
+            loss = critic(fakes[0].detach()).sum()
+        loss.backward()
+
+    def step():
+        calls.extend(traced_calls(first, 1))
+        recorded(judge, fakes.pop())
+
+    peaks = [peak_of(step) for _ in range(2 * STEPS)]
+    return bool(calls[-1]), peaks[-1]
+
+
+@pytest.mark.parametrize("depth", [1, 50])
+def test_a_graph_that_a_large_step_carries_on_stays_traced(depth):
+    is_traced, peak = isolated(in_two_passes, depth)
+    assert is_traced == (depth == 50) and peak < 64 * MIB
+
+
 def test_adding_is_checked_when_the_script_turns_it_on_late():
     net = nets.ready(lambda: nets.stack(FAULTY["clip"](), nn.Dense(8)), "imperative", WORDS)
     _trainer = autofit.Trainer(net, *SGD)
