@@ -14,6 +14,7 @@ from typing import Hashable, Sequence
 
 from ..devices import recovery
 from ..planning.plan import Plan
+from ..tracing.tape import LARGE
 from ..tracing.threads import thread
 from .as_written import Forecast, Share
 from .context import Context
@@ -29,6 +30,7 @@ class Routine:
     """All that steps with the same first call have done."""
 
     calm_steps: int = 0
+    results: int = 0  # the bytes of those that the script held when the calm began
     leaves_a_graph: bool = False  # for a later backward pass, as a GAN's generator does
     calls: collections.Counter[Hashable] = field(default_factory=collections.Counter)
     shares: dict[str, Share] = field(default_factory=dict)  # the largest, by device
@@ -108,6 +110,9 @@ class Routines:
         if not shares or self._context.by_hand or not is_roomy:
             return self.rule_out()
         routine = self._routines.setdefault(self._first, Routine())
+        results = sum(each.spec.nbytes for each in self._context.tape.stored if each.is_held and each.source is None)
+        if routine.calm_steps <= 1 or results > routine.results + LARGE:  # untraced, nothing would see them pile up
+            routine.calm_steps, routine.results = min(routine.calm_steps, 1), results
         routine.calm_steps += 1
         routine.leaves_a_graph |= any(each.in_graph for call in self._context.tape.run for each in call.living_outputs)
         for share in shares:

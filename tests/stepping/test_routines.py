@@ -242,6 +242,16 @@ def test_a_graph_that_a_large_step_carries_on_stays_traced(depth):
     assert is_traced == (depth == 50) and peak < 64 * MIB
 
 
+def peak_while_keeping_outputs():
+    net, x, kept = nets.ready(lambda: Deep(1), "hybrid"), nets.numbers(512, 512), []
+    _trainer = autofit.Trainer(net, *SGD, memory_limit=48 * MIB)
+    return peak_of(lambda: [kept.append(recorded(net, x)) for _ in range(80)])
+
+
+def test_a_script_that_keeps_its_outputs_stays_traced():
+    assert isolated(peak_while_keeping_outputs) < 1.05 * 48 * MIB
+
+
 def test_adding_is_checked_when_the_script_turns_it_on_late():
     net = nets.ready(lambda: nets.stack(FAULTY["clip"](), nn.Dense(8)), "imperative", WORDS)
     _trainer = autofit.Trainer(net, *SGD)
