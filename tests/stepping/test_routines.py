@@ -10,6 +10,7 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
 import autofit
+from autofit.devices import recovery
 from autofit.stepping.routines import CALM_STEPS
 from autofit.tracing.tape import Tape
 from tests.execution.test_check import FAULTY, WORDS
@@ -143,7 +144,7 @@ def after_a_routine(change):
         loss.backward()
 
     assert not traced_calls(lambda _: step(8))[-1]
-    nd.waitall()
+    recovery.settle(mx.cpu())  # or the cap counts arrays that the engine is about to free
     memcap.reset_peak()
     memcap.set_cap((memcap.live() + 4 * MIB) * (change == "cap"))
     rows = 256 if change == "batch" else 8
