@@ -9,10 +9,12 @@ import numpy as np
 from mxnet import autograd, gluon, nd
 
 import autofit
+from autofit.stepping.routines import CALM_STEPS
 from tests.support.nets import trained
 from tests.support.scenarios import quiet
 
 SGD = "sgd", {"learning_rate": 0.001, "momentum": 0.9}
+WARM_UP = 3  # steps before any is timed
 
 
 def backward(model, x, y):
@@ -59,7 +61,7 @@ def fitted(model, parts=None, form="loop", **options):
         trainer.step(len(model.x))
         return loss
 
-    step.trainer = trainer
+    step.trainer, step.warm_up = trainer, WARM_UP + (0 if parts or options else CALM_STEPS)
     return step
 
 
@@ -79,7 +81,7 @@ def seconds(step, count=1):
 
 def _serve(pipe, make):
     step = make()
-    seconds(step, 2)
+    seconds(step, getattr(step, "warm_up", WARM_UP))
     while count := pipe.recv():
         pipe.send(_timed(step, count))
 
