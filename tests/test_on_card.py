@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import time
 import warnings
 from typing import NamedTuple
 from unittest import mock
@@ -24,7 +25,6 @@ from tests.execution.test_check import FAULTY, WORDS, name_of, run
 from tests.planning.test_layer_by_layer import smooth
 from tests.support import card, nets
 
-FIXED_MIB = 326  # CUDA's context, and the libraries' handles
 VALUELESS = {"SIMGPU_VALUES_MIB": 0.01}
 LARGE = 16_000
 
@@ -131,7 +131,9 @@ def with_an_array_that_nothing_foresees():
         trainer, invoke = autofit.Trainer(net, "sgd", memory_limit="64MiB", micro_batch=1024), invoking.apply
 
         def wasteful(*args):
-            nd.empty(80 * MIB, dtype="uint8")
+            scratch = nd.empty(80 * MIB, dtype="uint8")
+            time.sleep(0.02)  # for as long as a kernel might use it: a peak is sampled
+            del scratch
             return invoke(*args)
 
         with mock.patch.object(invoking, "apply", wasteful), pytest.warns(autofit.AutofitWarning) as caught:

@@ -67,7 +67,7 @@ def micro_batches(ctx: mx.Context) -> Verdict:
 
 
 def checkpoints(ctx: mx.Context) -> Verdict:
-    return _checked(ctx, Judge(ctx), lambda plan: _has_stage(plan, "whole, recomputed"), 0.55)
+    return _checked(ctx, Judge(ctx), lambda plan: _has_stage(plan, "whole, recomputed"), 0.7)
 
 
 def offloading(ctx: mx.Context) -> Verdict:
