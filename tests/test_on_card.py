@@ -24,6 +24,7 @@ from autofit.sizes import MIB
 from tests.execution.test_check import FAULTY, WORDS, name_of, run
 from tests.planning.test_layer_by_layer import smooth
 from tests.support import card, nets
+from tests.support.card import FIXED_MIB
 
 VALUELESS = {"SIMGPU_VALUES_MIB": 0.01}
 LARGE = 16_000
