@@ -395,3 +395,46 @@ def prediction_with_a_fused_rnn():
 def test_a_fused_rnn_takes_its_training_reserve_in_prediction_too():
     expected, true = card.on_card(prediction_with_a_fused_rnn, env={**VALUELESS, "MXNET_GPU_MEM_POOL_TYPE": "Unpooled"})
     assert expected > 0.95 * true
+
+
+def prediction_with_a_large_workspace(limit):
+    with mx.gpu():
+        net = nets.ready(lambda: nn.Conv2D(256, 3, padding=1, in_channels=256))
+        _trainer = autofit.Trainer(net, "sgd", memory_limit=limit)
+        net(nd.zeros((8, 256, 48, 48))).asnumpy()
+    return card.read().peak - FIXED_MIB * MIB
+
+
+def test_no_trial_of_a_workspace_passes_the_limit():
+    """The limit has room for a trial's arrays, but not for its workspace too."""
+    env, limit = {**VALUELESS, "MXNET_GPU_MEM_POOL_TYPE": "Unpooled"}, 146 * MIB
+    assert card.on_card(prediction_with_a_large_workspace, limit, env=env) <= limit
+
+
+def critic_steps(is_fitted, review_seconds=30):
+    """As in WGAN, `fake` holds the generator's graph of the last step until this one has a new one."""
+    Gpu.review_seconds = review_seconds
+    with mx.gpu():
+        generator, critic = (
+            nets.ready(lambda: nets.stack(*(nn.Dense(256, "tanh", in_units=256) for _ in range(8)))) for _ in range(2)
+        )
+        trainer = autofit.Trainer(critic, "sgd") if is_fitted else gluon.Trainer(critic.collect_params(), "sgd")
+        _other = autofit.Trainer(generator, "sgd") if is_fitted else None
+        x, reasons = nd.zeros((8192, 256)), set()
+        for _ in range(4):
+            with autograd.record():
+                real = critic(x)
+                fake = generator(x)
+                loss = real - critic(fake.detach())
+            loss.backward()
+            trainer.step(len(x))
+            nd.waitall()
+            reasons.add(is_fitted and trainer.plan.reason)
+    return reasons, card.read()
+
+
+@pytest.mark.parametrize("review_seconds", [0, 30])
+def test_a_graph_that_the_script_is_about_to_drop_does_not_split_a_step_that_fits(review_seconds):
+    need = card.on_card(critic_steps, False, mib=LARGE, env=VALUELESS)[1].peak - FIXED_MIB * MIB
+    reasons, figures = card.on_card(critic_steps, True, review_seconds, mib=card_with(1.05 * need), env=VALUELESS)
+    assert reasons == {"the whole batch fits"} and not figures.refusals

@@ -78,9 +78,10 @@ class Account:
         if self._capacity is not None and time.monotonic() - self._read_at > self.device.review_seconds:
             before, now = self._capacity, present()
             for roughly in (True, False):
-                if abs((capacity := self._read_capacity(now, roughly)) - before) <= _NOTABLE_CHANGE * before:
+                if abs(self._read_capacity(now, roughly) - before) <= _NOTABLE_CHANGE * before:
                     return has_changed
-            self._capacity, has_changed = capacity, True
+            # It is read again for the next plan, when the script has let go of the last step's graph.
+            self._capacity, has_changed = None, True
         return has_changed
 
     def warm_up(self, need: Need, spare: int, budget: int) -> None:

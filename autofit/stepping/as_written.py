@@ -86,6 +86,7 @@ class AsWritten:
         self._context, self._tape, self._protect = context, context.tape, protect
         self._known: dict[Hashable, Forecast] = {}  # by the prefixes of calls that fit
         self._too_large: set[Hashable] = set()
+        self._waiting: set[Hashable] = set()  # first calls that found the device too full
         self._version = -1
         self._prefixes: list[int] = []  # of this step, committed calls included
         self.forecast: Forecast | None = None  # that the running calls were admitted by
@@ -93,7 +94,7 @@ class AsWritten:
 
     def _refresh(self) -> None:
         if self._version != self._context.version or len(self._known) + len(self._too_large) > _MOST_KNOWN:
-            self._known, self._too_large, self._version = {}, set(), self._context.version
+            self._known, self._too_large, self._waiting, self._version = {}, set(), set(), self._context.version
 
     def end_step(self) -> None:
         self._prefixes, self.forecast, self.forecasts = [], None, []
@@ -104,7 +105,11 @@ class AsWritten:
         if forecast is None or tape.is_mixed or len(tape.pending) > 1:
             return
         if not call.is_view and self.forecast is None:
-            if self._is_crowded(forecast) or not self._admit(forecast):
+            if call.prefix in self._waiting or self._is_crowded(forecast):
+                return
+            # The last step's graph may live until this one rebinds its name, so only a later refusal is believed.
+            if not self._admit(forecast, may_lower=False):
+                self._waiting.add(call.prefix)
                 return
             self._publish(forecast, tape.run, quietly=True)
         self._run(tape.pending)
@@ -235,7 +240,7 @@ class AsWritten:
         arrays = max(found.forward, found.backward + sum(head.nbytes for head in heads)) - found.static
         spare = room - arrays - found.cached - found.static
         if account.backend.gpu and 0 < spare < max(2 * found.workspace, _SURELY_ENOUGH_WORKSPACE):
-            found = model(context.measured_backend(account, memory, graph.nodes, room))
+            found = model(context.measured_backend(account, memory, graph.nodes, room, not budget.is_the_devices))
         for copies in dict.fromkeys((1 if native.is_sharing_workspace() else native.workspaces(account.ctx).copies, 1)):
             need = Need(key, arrays, copies * found.workspace, found.cached + found.static)
             if need.total <= room:
@@ -253,7 +258,7 @@ class AsWritten:
                 return True
         return False
 
-    def _admit(self, forecast: Forecast) -> bool:
+    def _admit(self, forecast: Forecast, may_lower: bool = True) -> bool:
         context = self._context
         if not self._tape.may_have_run or not any(not call.is_view for call in self._tape.run):
             recovery.wait()  # an earlier failure is the script's, and nothing here can redo it
@@ -261,7 +266,7 @@ class AsWritten:
             context.start_gauges(share.device)
             if share.shares_workspace and native.share_one_workspace(True):
                 context.books.shed()
-            if not context.admit(context.books.account(share.device), share.need, share.budget):
+            if not context.admit(context.books.account(share.device), share.need, share.budget, may_lower=may_lower):
                 self._refresh()
                 return False
         self._adopt(forecast)

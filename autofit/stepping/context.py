@@ -23,6 +23,7 @@ from ..execution.offloading import Spill
 from ..execution.states import OffloadingUpdater
 from ..graph.graph import Graph
 from ..graph.memory import Backend
+from ..graph.memory.workspaces import workspace
 from ..graph.nodes import Node, Value
 from ..internals import native, optimizers
 from ..options import Options
@@ -116,9 +117,15 @@ class Context:
                 self.overruns.measure(self.books.account(device), budget, need)
 
     def admit(
-        self, account: Account, need: Need, budget: Budget, may_refuse: bool = True, can_redo: bool = True
+        self,
+        account: Account,
+        need: Need,
+        budget: Budget,
+        may_refuse: bool = True,
+        can_redo: bool = True,
+        may_lower: bool = True,
     ) -> bool:
-        """Makes way for a step, and asks the device. False if that has less than thought, which lowers the budget."""
+        """Makes way for a step, and asks the device. False if it has less than thought, which may lower the budget."""
         native.workspaces(account.ctx)
         was_warm = need.key in account.warm
         account.warm_up(need, budget.room - need.total, budget.total)
@@ -128,7 +135,7 @@ class Context:
         account.confine(need, budget.total - budget.present if is_confined else None, was_warm)
         if not may_refuse or account.grants(need, can_redo and not budget.is_the_devices, was_warm):
             return True
-        if not can_redo:
+        if not (can_redo and may_lower):
             return False
         before = account.granted
         if account.find_granted(budget.present, min(budget.room, int(1.02 * need.total)) - account.device.reserve):
@@ -188,12 +195,20 @@ class Context:
                 budget = self.books.budget(device)
                 fitting.gauge = PeakGauge(self.books.account(device).device, budget.present + native.GENERATOR_BYTES)
 
-    def measured_backend(self, account: Account, memory: Memory, nodes: Sequence[Node], room: int) -> Backend:
+    def measured_backend(
+        self, account: Account, memory: Memory, nodes: Sequence[Node], room: int, is_limited: bool
+    ) -> Backend:
         """With cuDNN's workspaces from trials, which are remembered."""
         found: dict[str, Any] = {}
+
+        def fits(node: Node) -> bool:
+            """A card would refuse a workspace that is too large, but the user's limit would be passed."""
+            guess = max(workspace(node, account.backend, each) for each in (False, memory.is_training))
+            return workspaces.trial_bytes(node) + guess * is_limited < room
+
         with self.reporter.progress(lambda: f"measuring cuDNN's workspaces, {len(found)} done"):
             for node in filter(workspaces.is_tuned, nodes if workspaces.can_measure() else ()):
-                if (key := workspaces.key_of(node)) not in memory.workspaces and workspaces.trial_bytes(node) < room:
+                if (key := workspaces.key_of(node)) not in memory.workspaces and fits(node):
                     with contextlib.suppress(recovery.AllocationFailed):
                         found[key] = memory.workspaces[key] = workspaces.measure(node, "write" * memory.is_training)
         if found:
