@@ -411,21 +411,22 @@ def test_no_trial_of_a_workspace_passes_the_limit():
     assert card.on_card(prediction_with_a_large_workspace, limit, env=env) <= limit
 
 
+def tanh_layers(count):
+    return nets.ready(lambda: nets.stack(*(nn.Dense(256, "tanh", in_units=256) for _ in range(count))))
+
+
 def critic_steps(is_fitted, review_seconds=30):
     """As in WGAN, `fake` holds the generator's graph of the last step until this one has a new one."""
     Gpu.review_seconds = review_seconds
     with mx.gpu():
-        generator, critic = (
-            nets.ready(lambda: nets.stack(*(nn.Dense(256, "tanh", in_units=256) for _ in range(8)))) for _ in range(2)
-        )
+        generator, critic = tanh_layers(24), tanh_layers(16)
         trainer = autofit.Trainer(critic, "sgd") if is_fitted else gluon.Trainer(critic.collect_params(), "sgd")
         _other = autofit.Trainer(generator, "sgd") if is_fitted else None
         x, reasons = nd.zeros((8192, 256)), set()
         for _ in range(4):
             with autograd.record():
-                real = critic(x)
                 fake = generator(x)
-                loss = real - critic(fake.detach())
+                loss = critic(fake.detach())
             loss.backward()
             trainer.step(len(x))
             nd.waitall()
@@ -435,6 +436,8 @@ def critic_steps(is_fitted, review_seconds=30):
 
 @pytest.mark.parametrize("review_seconds", [0, 30])
 def test_a_graph_that_the_script_is_about_to_drop_does_not_split_a_step_that_fits(review_seconds):
-    need = card.on_card(critic_steps, False, mib=LARGE, env=VALUELESS)[1].peak - FIXED_MIB * MIB
-    reasons, figures = card.on_card(critic_steps, True, review_seconds, mib=card_with(1.05 * need), env=VALUELESS)
+    """Plain Gluon's peak varies by 120 MiB from run to run. The card holds its highest, but not the old graph too."""
+    settings = {"mib": card_with(980 * MIB), "env": VALUELESS}
+    assert not card.on_card(critic_steps, False, **settings)[1].refusals
+    reasons, figures = card.on_card(critic_steps, True, review_seconds, **settings)
     assert reasons == {"the whole batch fits"} and not figures.refusals
