@@ -160,7 +160,7 @@ class _Trial:
         leaves = {value: work.snapshot.tensor_of(value) for value in work.snapshot.leaves if value.requires_grad}
         leaves = {value: tensor for value, tensor in leaves.items() if tensor.param is not None}
         with untraced():
-            found = self._context.check.verdicts(simplified(work.graph), leaves)
+            found = self._context.check.verdicts(simplified(work.graph), leaves, work.snapshot)
         distrusted = dict.fromkeys(self._context.distrusted, Verdict(Status.FAULTY))
         return {**{leaves[value].param: verdict for value, verdict in found.items()}, **distrusted}
 

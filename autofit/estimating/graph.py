@@ -6,8 +6,6 @@ does not depend on it.
 
 from __future__ import annotations
 
-import contextlib
-import io
 import math
 import re
 from typing import Iterator, NamedTuple, Sequence
@@ -89,7 +87,7 @@ def _run_dry(step: Step, inputs: Inputs, rows: int, training: bool) -> StepGraph
     home = parameters.home_of(list(step.collect_params().values())) or mx.cpu()
     mode = mx.autograd.record() if training else mx.autograd.pause()
     try:  # MXNet prints the shapes that it cannot infer, as it does for a wrong guess at the batch axis
-        with untraced(), running_dry(step, home) as recording, mode, contextlib.redirect_stdout(io.StringIO()):
+        with untraced(), running_dry(step, home) as recording, mode:
             arrays = [
                 recording.leaf(one.shape_at(rows), one.dtype, "csr" if one.nonzeros else "default")
                 for one in inputs.each

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import math
 import threading
 from dataclasses import dataclass
@@ -151,7 +150,7 @@ class Trials:
         step, ctx = self._step, self._ctx
         with contextlib.ExitStack() as stack:
             # MXNet prints the shapes of all arguments for each wrong guess at the batch axis.
-            with untraced(), contextlib.redirect_stdout(io.StringIO()):
+            with untraced():
                 with attempt():
                     aside.prepare(ctx)
                 shed_caches(ctx, self._blocks)  # a static graph would draw from the script's generator

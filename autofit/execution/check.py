@@ -7,9 +7,9 @@ the gradient, and once adding to it. It must then have doubled. Neither the scri
 from __future__ import annotations
 
 import enum
+import functools
 import math
-import re
-from typing import Any, Hashable, Mapping, NamedTuple, Sequence
+from typing import Any, Hashable, Iterator, Mapping, NamedTuple, Sequence
 
 import mxnet as mx
 import numpy as np
@@ -18,19 +18,18 @@ from mxnet.ndarray import NDArray
 from ..graph import traits
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Operator, Spec, Value
+from ..graph.operators import record_of
+from ..graph.rows import Rows
 from ..internals import graphs, invoking
 from ..internals.arrays import context_of, reshaped, set_to_zero, set_values, spec_of, unallocated
-from ..splitting.rows import Rows
-from ..splitting.rules import split_from_input
-from ..tracing.snapshots import plan_key
+from ..splitting.cuts import split_from_input
+from ..tracing.snapshots import Snapshot
 from ..tracing.tape import Tensor
 from .gradients import is_sparse
 
 _ROWS, _SIDE = 2, 16
-_ON_PICTURES = re.compile("Convolution|Deconvolution|BatchNorm|InstanceNorm")
 _MOST_READERS = 10  # from 8 on, MXNet sums their gradients in one way
 _BUCKETS = 4091  # a prime: a softmax layer's gradient sums to zero along rows, and a layer's width must not fold it so
-_PASS_THE_GRADIENT_ON = ("elemwise_add", "add_n")  # so that the operator after them would do the adding
 _TOLERANCES = {2: 2e-2, 4: 1e-3, 8: 1e-3}  # by the size of the type. TF32 is the same in both passes.
 
 
@@ -87,7 +86,7 @@ def with_few_rows(node: Node) -> Node:
 def with_small_pictures(node: Node) -> Node:
     """Even one row may take all the room. The outputs' shapes are then not those of the node."""
     data, layout = node.inputs[0], node.op.get("layout", "NC")
-    if not _ON_PICTURES.fullmatch(node.op.name) or data.name or layout[:2] != "NC" or node.op.get("axis", 1) != 1:
+    if not record_of(node.op).takes_any_picture or data.name or layout[:2] != "NC" or node.op.get("axis", 1) != 1:
         return node
     side = _SIDE + math.prod(max(np.ravel(node.op.get(name) or 1)) for name in ("kernel", "dilate"))
     shape = (*data.shape[:2], *(min(size, int(side)) for size in data.shape[2:]))
@@ -102,14 +101,17 @@ class Check:
         self._verdicts: dict[Hashable, Verdict] = {}
         self.runs = 0
 
-    def verdicts(self, graph: Graph, leaves: Mapping[Value, Tensor]) -> dict[Value, Verdict]:
+    def verdicts(self, graph: Graph, leaves: Mapping[Value, Tensor], snapshot: Snapshot) -> dict[Value, Verdict]:
         """A plan may give a parameter's readers one backward pass, or one each: MXNet sums them in another way then."""
-        readers = {
-            value: tuple(
-                dict.fromkeys(node for node, at in graph.readers.get(value, ()) if at in traits.flowing_inputs(node))
-            )
-            for value in leaves
-        }
+
+        @functools.lru_cache(maxsize=None)
+        def bound(node: Node) -> Node:
+            return node.on(node.inputs, op=node.op.bound(snapshot.calls[node.origin].op))
+
+        def readers_of(value: Value) -> Iterator[Node]:
+            return (bound(node) for node, at in graph.readers.get(value, ()) if at in traits.flowing_inputs(node))
+
+        readers = {value: tuple(dict.fromkeys(readers_of(value))) for value in leaves}
         found = {}
         for value, nodes in readers.items():
             kinds = {_key(value, leaves[value], [node]): (node,) for node in nodes}
@@ -131,7 +133,8 @@ class Check:
         found = {value: Verdict(Status.SPARSE) for value, tensor in leaves.items() if is_sparse(tensor)}
         dense = {value: tensor for value, tensor in leaves.items() if value not in found}
         is_repeatable = not any(graph.runs_once(node) or traits.is_random(node.op, node.training) for node in nodes)
-        if not nodes or not dense or not is_repeatable or any(node.op.name in _PASS_THE_GRADIENT_ON for node in nodes):
+        is_left_to_others = any(record_of(node.op).hands_gradient_on for node in nodes)  # which then do the adding
+        if not nodes or not dense or not is_repeatable or is_left_to_others:
             return {**dict.fromkeys(dense, Verdict(Status.UNVERIFIED if nodes else Status.UNUSED)), **found}
         self.runs += 1
         small = [with_small_pictures(with_few_rows(with_few_rows(node))) for node in nodes]
@@ -159,13 +162,13 @@ class Check:
 
 
 def _key(value: Value, tensor: Tensor, nodes: Sequence[Node]) -> Hashable:
-    uses = [(plan_key(node.op), node.training, tuple(each is value for each in node.inputs)) for node in nodes]
+    uses = [(traits.plan_key(node.op), node.training, tuple(each is value for each in node.inputs)) for node in nodes]
     return value.spec._replace(device=value.spec.device[:3]), is_sparse(tensor), *uses
 
 
 def untuned(op: Operator) -> Operator:
     """A search for cuDNN's best algorithm is not worth it for one run."""
-    return op.with_attrs(cudnn_tune="off") if op.name in ("Convolution", "Deconvolution") else op
+    return op.with_attrs(cudnn_tune="off") if record_of(op).is_tuned else op
 
 
 def _gradients(

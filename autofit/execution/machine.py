@@ -13,14 +13,15 @@ from mxnet.ndarray import NDArray
 
 from ..graph import traits
 from ..graph.nodes import Node, Operator, Value
+from ..graph.operators.own import COEFFICIENTS, MOMENTS, STATISTICS
 from ..graph.recipes import TRIFLE
+from ..graph.rows import Rows
 from ..internals import graphs, invoking, native
 from ..internals.arrays import spec_of, unallocated, zeros
 from ..planning.program import Program, Stage, Step
 from ..planning.scheduling import is_spilled
 from ..planning.strategies import Part
-from ..splitting.rewrites import COEFFICIENTS, DIVIDEND, MOMENTS
-from ..splitting.rows import Rows
+from ..splitting.rewrites import DIVIDEND
 from ..tracing.snapshots import Snapshot
 from . import batchnorm
 from .gradients import ParameterSums
@@ -29,7 +30,6 @@ from .offloading import InNumpy, Spill
 from .pacing import Awaited, Fences, side_by_side, together
 from .parts import Borrowed, Filled, InMemory, Span, Stored, cast
 
-VIEWS = frozenset({"Reshape", "Flatten", "expand_dims", "squeeze", "reshape_like", "BlockGrad", "_copy"})
 _MULTIPLY = Operator("elemwise_mul"), Operator("broadcast_mul")
 
 
@@ -89,13 +89,11 @@ class Machine:
         self,
         program: Program,
         run: Run,
-        planned: Sequence[Operator],
         start: int = 0,
         part: Part | None = None,
         outer: Step | None = None,
     ) -> None:
-        """`planned` has the traced operators as they were in the step for which the program was made."""
-        self.program, self._run, self._planned, self._start, self._part = program, run, planned, start, part
+        self.program, self._run, self._start, self._part = program, run, start, part
         self._is_first, self._is_last = (outer.is_first, outer.is_last) if outer else (True, True)
         self.values: dict[Value, Stored] = {}
         self.gradients: dict[Value, Stored] = {}
@@ -238,19 +236,11 @@ class Machine:
                 del arrays[value]
 
     def _operator(self, node: Node) -> Operator:
-        """With this step's numbers, which may not be those of the step that was planned."""
-        live = self._run.snapshot.calls[node.origin].op
-        planned = self._planned[node.origin]
-        if live is planned or live.attrs == planned.attrs:
-            return node.op
-        changes = {
-            name: text for name, text in live.attrs.items() if planned.attrs.get(name) != text and name in node.op.attrs
-        }
-        return node.op.with_attrs(**changes)
+        return node.op.bound(self._run.snapshot.calls[node.origin].op)
 
     def _apply(self, step: Step, node: Node, inputs: list[NDArray]) -> Sequence[NDArray]:
         name, run = node.op.name, self._run
-        if node.is_view or (name in VIEWS and node.inputs[0].spec.stype == "default" and node.outputs[0].shape):
+        if traits.runs_as_view(node):
             return invoking.apply(node.op, True, inputs, node.outputs[0].spec)
         op = self._operator(node)
         if name == MOMENTS:
@@ -263,7 +253,7 @@ class Machine:
         if DIVIDEND in op.attrs:
             scale = op.get("grad_scale", 1) * op.get(DIVIDEND) / max(1, int(inputs.pop().asscalar()))
             op = Operator(name, {**{key: op.attrs[key] for key in op.attrs if key != DIVIDEND}, "grad_scale": scale})
-        if name == traits.STATISTICS:
+        if name == STATISTICS:
             run.statistics.note(node, *inputs)
             return inputs[:1]
         if name == COEFFICIENTS:
@@ -271,7 +261,7 @@ class Machine:
         if name == "BatchNorm" and traits.is_live_batchnorm(op, node.training):
             return run.statistics.normalise(node, op, self._start, *inputs[:3])
         if traits.drops_out(op, node.training) and (mask := self._mask(step, node)) is not None:
-            return invoking.invoke(_MULTIPLY[bool(op.get("axes"))], [inputs[0], mask])
+            return invoking.invoke(_MULTIPLY[bool(op.integers("axes"))], [inputs[0], mask])
         return invoking.apply(op, False, inputs, node.outputs[0].spec)
 
     def _mask(self, step: Step, node: Node) -> NDArray | None:
@@ -350,7 +340,7 @@ class Machine:
         def span(rows: Rows | None) -> Span | None:
             return rows and Span(rows, start, start + part.size)
 
-        machine = Machine(part.program, self._run, self._planned, start, part, step)
+        machine = Machine(part.program, self._run, start, part, step)
         for own, (value, rows) in part.inputs.items():
             machine.values[own] = InMemory(own.spec, self._stored(value).read(span(rows)))
             if value in self._rewritten:

@@ -14,9 +14,9 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..graph.nodes import Operator, Spec
+from ..graph.rows import Rows
 from ..internals.arrays import context_of, reshaped
 from ..internals.invoking import invoke
-from ..splitting.rows import Rows
 from .parts import InMemory, Span
 
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1)
@@ -40,7 +40,7 @@ class Mask:
     """Of one Dropout, for all rows."""
 
     def __init__(self, op: Operator, spec: Spec) -> None:
-        shape = tuple(1 if axis in op.get("axes", ()) else size for axis, size in enumerate(spec.shape))
+        shape = tuple(1 if axis in op.axes("axes", len(spec.shape)) else size for axis, size in enumerate(spec.shape))
         self._op, self._spec = (
             Operator("Dropout", {"p": op.get("p", 0.5), "mode": "always", "cudnn_off": True}),  # cuDNN ignores the seed
             spec._replace(shape=shape),

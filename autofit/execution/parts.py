@@ -9,9 +9,9 @@ from typing import NamedTuple
 from mxnet.ndarray import NDArray
 
 from ..graph.nodes import Operator, Shape, Spec
+from ..graph.rows import Rows
 from ..internals.arrays import memory_of, reshaped, spec_of, unallocated, zeros
 from ..internals.invoking import invoke
-from ..splitting.rows import Rows
 
 _COPY, _ADD = Operator("_copyto"), Operator("elemwise_add")
 

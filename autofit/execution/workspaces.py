@@ -12,6 +12,7 @@ import mxnet as mx
 
 from ..devices import recovery
 from ..graph.nodes import Node, Operator
+from ..graph.traits import is_tuned
 from ..internals import graphs, invoking, native
 from ..internals.arrays import context_of, zeros
 from ..planning.program import Program
@@ -19,11 +20,6 @@ from ..planning.strategies import MicroBatches
 from ..sizes import MIB
 
 _COPIES_IN_A_TRIAL = 3  # of each input and output: itself, its gradient, and the one that cuDNN times on
-
-
-def is_tuned(node: Node) -> bool:
-    on_gpu = node.outputs[0].spec.device.startswith("gpu")
-    return on_gpu and node.op.name in ("Convolution", "Deconvolution") and not node.op.get("cudnn_off")
 
 
 def key_of(node: Node) -> str:

@@ -77,9 +77,7 @@ class Graph:
 
     def runs_once(self, node: Node) -> bool:
         """Whether a second run would give something else. Dropout's masks can be kept, so it is not among these."""
-        op, training = node.op, node.training
-        draws = traits.samples(op, training) or traits.drops_out_between_layers(op, training)
-        return draws or node.origin in self.done or traits.is_opaque(op)
+        return node.origin in self.done or not traits.is_replayable(node.op, node.training)
 
     def rewritten(self, rewrite: Rewrite) -> Graph:
         """A copy with some nodes replaced, and without those that nothing needs any more."""

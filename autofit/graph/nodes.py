@@ -2,44 +2,18 @@
 
 from __future__ import annotations
 
-import ast
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, Iterable, Mapping, NamedTuple, Sequence, Tuple
+from typing import Iterable, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
+from .attributes import Operator
+
 Shape = Tuple[int, ...]
 
-
-@functools.lru_cache(maxsize=4096)
-def _literal(text: str) -> Any:
-    try:
-        return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-    except (ValueError, SyntaxError):
-        return text
-
-
-class Operator:
-    """One of MXNet's operators under its registered name, with its attributes as text."""
-
-    __slots__ = ("attrs", "name")
-
-    def __init__(self, name: str, attrs: Mapping[str, Any] | None = None) -> None:
-        self.name = name
-        self.attrs = {key: str(value) for key, value in (attrs or {}).items()}
-
-    def get(self, name: str, default: Any = None) -> Any:
-        """An attribute as a Python value. "None" counts as absent. A flag may be 0 or 1, and a tuple a list."""
-        value = _literal(self.attrs[name]) if name in self.attrs else None
-        return default if value is None else value
-
-    def with_attrs(self, **changes: Any) -> Operator:
-        return Operator(self.name, {**self.attrs, **changes})
-
-    def __repr__(self) -> str:
-        return f"{self.name}({', '.join(f'{key}={value}' for key, value in self.attrs.items())})"
+__all__ = ["Compiled", "Node", "Operator", "Shape", "Spec", "Value", "ancestors", "inputs_of"]
 
 
 class Spec(NamedTuple):

@@ -1,85 +1,66 @@
-"""What operators do besides computing their outputs: draw, keep state, stop gradients."""
+"""Questions about one operator or node, which the table of operators answers."""
 
 from __future__ import annotations
 
-import functools
-import re
+import math
+from typing import Hashable
 
-from .nodes import Node, Operator
+from .kernels.backend import Backend
+from .kernels.mkldnn import Primitive
+from .nodes import Node, Operator, Value
+from .operators import record_of
+from .operators.record import Effect, Saves
 
-ALIAS = "_alias"  # an array, as the block that it was given to sees it
-BODY = "__body__"  # the attribute that holds a loop or a branch, as JSON
-IN_PLACE = "__in_place__"  # the attribute of an operator that must run in place, as it would in a compiled graph
-STATISTICS = "_statistics"  # shows a mean and an inverse deviation to the running statistics
-BATCHNORMS = ("BatchNorm", "BatchNorm_v1", "_contrib_SyncBatchNorm", "_contrib_BatchNormWithReLU")
-# These make up a gradient of their own, whatever arrives at their output.
-LOSS_LAYERS = re.compile(r"SoftmaxOutput|SVMOutput|\w+RegressionOutput|MakeLoss|make_loss|IdentityAttachKLSparseReg")
+_PRODUCTS_PER_ELEMENT_MOVED = 30  # elementwise operators wait for memory; matrix products do not
 
-_DRAWS = re.compile(
-    r"_random_(?!pdf)|_sample_|_shuffle|_image_random_|_npi_(\w*normal|uniform|choice|multinomial|bern)"
-)
-_PASSES_NO_GRADIENT = re.compile(
-    r"BlockGrad|.*(zeros|ones|arange)_like|arg(max|min|sort|max_channel)|one_hot|round|rint|ceil|floor|trunc|fix|"
-    r"(shape|size)_array|.*(_equal|_greater|_lesser|logical_).*|_contrib_box_(en|de)code|_contrib_MultiBoxPrior|"
-    + STATISTICS
-)
-_SHAPE_OR_INDEX_FROM_SECOND = ("reshape_like", "broadcast_like", "slice_like", "take", "pick", "gather_nd")
-# These write to inputs: from this position on.
-_STATE_FROM = {**dict.fromkeys(BATCHNORMS, 3), "IdentityAttachKLSparseReg": 1, "_sample_unique_zipfian": 0}
+# Effects
 
 
-@functools.lru_cache(maxsize=None)
-def _passes_no_gradient(name: str) -> bool:
-    return bool(_PASSES_NO_GRADIENT.fullmatch(name))
-
-
-def passes_gradient(op: Operator, position: int) -> bool:
-    """False where the gradient for that input is always zero."""
-    if op.name in _SHAPE_OR_INDEX_FROM_SECOND:
-        return position == 0
-    if op.name in ("where", "Embedding"):
-        return position > 0
-    if op.name == "topk":
-        return op.get("ret_typ", "indices") in ("value", "both")
-    return not _passes_no_gradient(op.name)
+def effect(op: Operator, training: bool) -> Effect:
+    found = record_of(op).effect
+    return found if isinstance(found, Effect) else found(op, training)
 
 
 def drops_out(op: Operator, training: bool) -> bool:
-    return op.name == "Dropout" and op.get("p", 0.5) > 0 and (training or op.get("mode") == "always")
+    return effect(op, training) is Effect.MASKS
 
 
-def drops_out_between_layers(op: Operator, training: bool) -> bool:
-    return op.name == "RNN" and training and op.get("p", 0) > 0 and op.get("num_layers") > 1
-
-
-@functools.lru_cache(maxsize=None)
-def _is_sampler(name: str) -> bool:
-    return bool(_DRAWS.match(name))
-
-
-def samples(op: Operator, training: bool) -> bool:
-    """Whether it draws random numbers, dropout apart."""
-    return _is_sampler(op.name) or (training and op.name == "LeakyReLU" and op.get("act_type") == "rrelu")
+def draws(op: Operator, training: bool) -> bool:
+    """Whether it may use MXNet's generators, which a fused RNN's dropout does not."""
+    return effect(op, training) not in (Effect.PURE, Effect.DROPS_INSIDE, Effect.WRITES)
 
 
 def is_random(op: Operator, training: bool) -> bool:
-    return samples(op, training) or drops_out(op, training) or drops_out_between_layers(op, training)
+    """Whether it may be."""
+    return effect(op, training) not in (Effect.PURE, Effect.WRITES)
+
+
+def is_replayable(op: Operator, training: bool) -> bool:
+    """Whether a second run can be made to give the same, and to change nothing."""
+    return effect(op, training) in (Effect.PURE, Effect.MASKS)
+
+
+def is_urgent(op: Operator, training: bool) -> bool:
+    """Whether the script could tell if it ran later than at its line."""
+    return effect(op, training) in (Effect.SAMPLES, Effect.WRITES, Effect.UNKNOWN)
 
 
 def is_live_batchnorm(op: Operator, training: bool) -> bool:
-    return op.name in BATCHNORMS and training and not op.get("use_global_stats")
+    return training and record_of(op).has_statistics and not op.get("use_global_stats")
 
 
 def is_synchronised(op: Operator, training: bool) -> bool:
     """Whether it waits for its twins on other devices."""
-    return op.name == "_contrib_SyncBatchNorm" and is_live_batchnorm(op, training) and op.get("ndev", 1) > 1
+    return op.get("ndev", 1) > 1 and is_live_batchnorm(op, training)
 
 
-def written_inputs(op: Operator) -> slice:
-    """The inputs that it may change: an optimizer's state, running statistics, or any of a custom operator's."""
-    if "update" in op.name or op.name in ("reset_arrays", "Custom"):
-        return slice(0, None)
-    return slice(_STATE_FROM[op.name], None) if op.name in _STATE_FROM else slice(0)
+# Gradients
+
+
+def passes_gradient(op: Operator, position: int) -> bool:
+    """False where the gradient for that input is always zero."""
+    inputs = found if isinstance(found := record_of(op).gradient, slice) else found(op)
+    return (inputs.start or 0) <= position and (inputs.stop is None or position < inputs.stop)
 
 
 def flowing_inputs(node: Node) -> list[int]:
@@ -89,6 +70,69 @@ def flowing_inputs(node: Node) -> list[int]:
     return [at for at, value in enumerate(node.inputs) if value.requires_grad and passes_gradient(node.op, at)]
 
 
-def is_opaque(op: Operator) -> bool:
-    """Whether it may do anything at all, so that it is never tried, checked or recomputed."""
-    return op.name in ("Custom", "_contrib_BatchNormWithReLU") or BODY in op.attrs
+def _saves(op: Operator) -> Saves:
+    return found if isinstance(found := record_of(op).saves, Saves) else found(op)
+
+
+def saved_inputs(node: Node) -> list[int]:
+    """The positions of the inputs that backward reads, on any backend."""
+    return list(range(len(node.inputs))[_saves(node.op).inputs])
+
+
+def saves_outputs(node: Node) -> bool:
+    return _saves(node.op).outputs
+
+
+# Cuts
+
+
+def may_be_cut(node: Node) -> bool:
+    return effect(node.op, node.training) in (Effect.PURE, Effect.MASKS, Effect.DROPS_INSIDE)
+
+
+def without_numbers(op: Operator) -> Operator:
+    """As a plan knows it. Each step binds its own numbers, so none can be stale. One that decides the effect stays."""
+    opened = op.opened(record_of(op).numbers)
+    return opened if opened is op or effect(opened, True) is effect(op, True) else op
+
+
+def plan_key(op: Operator) -> Hashable:
+    """All that a plan knows of it."""
+    return op.name, tuple(without_numbers(op).attrs.items())
+
+
+def without_shape_input(node: Node) -> tuple[Operator, tuple[Value, ...]] | None:
+    return None if (rewrite := record_of(node.op).without_shape_input) is None else rewrite.of(node)
+
+
+# Memory and work
+
+
+def runs_as_view(node: Node) -> bool:
+    """In a plan."""
+    is_reshape = record_of(node.op).is_reshape and node.inputs[0].spec.stype == "default"
+    return node.is_view or (is_reshape and bool(node.outputs[0].shape))
+
+
+def is_tuned(node: Node) -> bool:
+    return record_of(node.op).is_tuned and node.outputs[0].spec.device[:3] == "gpu" and not node.op.get("cudnn_off")
+
+
+def primitive(node: Node) -> Primitive | None:
+    """None if MKLDNN does not run it."""
+    if (found := record_of(node.op).mkldnn) is None or node.inputs[0].spec.dtype != "float32":
+        return None
+    return found if isinstance(found, Primitive) else found(node.op)
+
+
+def workspace(node: Node, backend: Backend, is_backward: bool) -> int:
+    if backend.measured_workspace and (measured := backend.measured_workspace(node, is_backward)) is not None:
+        return measured
+    rule = record_of(node.op).workspace[is_backward]
+    return rule(node, backend) if rule else 0
+
+
+def work(node: Node) -> float:
+    """Forward time, in multiplications. It only steers choices: no result depends on it."""
+    products, elements = record_of(node.op).products, sum(math.prod(value.shape) for value in node.outputs)
+    return (products(node) if products else 0) + _PRODUCTS_PER_ELEMENT_MOVED * elements

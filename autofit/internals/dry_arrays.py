@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any, Mapping, NoReturn, Sequence
 
 import mxnet as mx
@@ -13,6 +12,7 @@ from mxnet.ndarray import NDArray
 from ..graph import traits
 from ..graph.nodes import Compiled, Node, Operator, Shape, Spec, Value
 from .graphs import symbol_json
+from .invoking import infer_shapes, infer_types
 
 
 class NeedsValues(Exception):
@@ -141,10 +141,8 @@ def _infer(symbol: mx.sym.Symbol, known: Mapping[str, Any]) -> list[list[tuple[S
     """For each node, the shapes and types of its outputs."""
     internals = symbol.get_internals()
     used = {name: known[name] for name in internals.list_inputs()}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        shapes = internals.infer_shape_partial(**{name: each.shape for name, each in used.items() if each.shape})[1]
-        dtypes = internals.infer_type_partial(**{name: np.dtype(each.dtype) for name, each in used.items()})[1]
+    shapes = infer_shapes(internals, {name: each.shape for name, each in used.items() if each.shape}) or ()
+    dtypes = infer_types(internals, {name: np.dtype(each.dtype) for name, each in used.items()}) or ()
     parsed = symbol_json(internals)
     layouts: list[list[tuple[Shape, Any]]] = [[] for _ in parsed["nodes"]]
     for (number, *_), shape, dtype in zip(parsed["heads"], shapes, dtypes):

@@ -21,7 +21,9 @@ from mxnet.gluon.parameter import DeferredInitializationError
 from mxnet.ndarray import NDArray, register
 from mxnet.symbol.register import _make_symbol_function
 
-from ..graph.nodes import Compiled
+from ..graph import traits
+from ..graph.nodes import Compiled, Operator
+from ..graph.operators.record import Effect
 from .dry_arrays import DryArray, NeedsValues, Recording, is_settled
 from .invoking import operator_name
 from .patching import patched
@@ -37,7 +39,8 @@ def _symbolic(handle: int) -> Callable[..., mx.sym.Symbol]:
 def _invoke(
     recording: Recording, original: Any, handle: int, inputs: Any, keys: Any, values: Any, out: Any, *flags: bool
 ) -> Any:
-    is_random = any(word in operator_name(handle) for word in ("random", "sample", "shuffle", "Dropout"))
+    op = Operator(operator_name(handle), dict(zip(keys, values)))
+    is_random = traits.effect(op, True) in (Effect.SAMPLES, Effect.MASKS)
     if not is_random and not any(isinstance(array, DryArray) for array in inputs):
         return original(handle, inputs, keys, values, out, *flags)
     is_numpys, *is_list = flags

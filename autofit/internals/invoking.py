@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-import io
 import json
-import warnings
 from typing import Any, Mapping, Sequence
 
 import mxnet as mx
@@ -18,7 +15,8 @@ from mxnet.ndarray._internal import _imperative_invoke
 from mxnet.symbol._internal import _symbol_creator
 
 from ..graph.nodes import Operator, Shape, Spec
-from ..graph.traits import ALIAS, BODY, IN_PLACE
+from ..graph.operators import BODY, record_of
+from ..graph.operators.own import ALIAS
 from .arrays import reshaped, unallocated
 from .graphs import symbol_json, twin
 
@@ -72,19 +70,25 @@ def _is_known(shape: Shape | None) -> bool:
     return bool(shape) and all(size > 0 for size in shape or ())
 
 
+def infer_shapes(symbol: mx.sym.Symbol, shapes: Mapping[str, Shape]) -> list[Shape] | None:
+    """Of the outputs. Unlike `infer_shape_partial`, it prints nothing when they clash."""
+    return symbol._infer_shape_impl(True, **shapes)[1]
+
+
+def infer_types(symbol: mx.sym.Symbol, dtypes: Mapping[str, np.dtype]) -> list[Any] | None:
+    return symbol._infer_type_impl(True, **dtypes)[1]
+
+
 def infer(symbol: mx.sym.Symbol, known: Mapping[str, tuple[Shape, np.dtype]]) -> list[tuple[Shape, np.dtype]] | None:
     """The shapes and types of the outputs; None if they depend on the data. Raises MXNet's error if shapes clash."""
     names = symbol.list_inputs()
     if not known.keys() >= set(names):
         return None
-    # MXNet prints the shapes of all arguments before it raises.
-    with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
-        warnings.simplefilter("ignore")
-        shapes = symbol.infer_shape_partial(**{name: known[name][0] for name in names})[1]
-        try:
-            dtypes = symbol.infer_type_partial(**{name: known[name][1] for name in names})[1]
-        except (mx.MXNetError, KeyError, TypeError):
-            return None
+    shapes = infer_shapes(symbol, {name: known[name][0] for name in names})
+    try:
+        dtypes = infer_types(symbol, {name: known[name][1] for name in names})
+    except (mx.MXNetError, KeyError, TypeError):
+        return None
     if not shapes or not dtypes or not all(map(_is_known, shapes)) or any(dtype is None for dtype in dtypes):
         return None
     return [(tuple(shape), np.dtype(dtype)) for shape, dtype in zip(shapes, dtypes)]
@@ -103,13 +107,6 @@ def _compiled_alone(text: str) -> mx.nd.CachedOp:
     return mx.nd.CachedOp(mx.sym.load_json(json.dumps({**graph, **version})))
 
 
-@functools.lru_cache(maxsize=64)
-def _compiled_in_place(name: str, attrs: tuple[tuple[str, str], ...], input_count: int) -> mx.nd.CachedOp:
-    """Between two others, so that a compiled graph gives its input and output one buffer."""
-    symbol = symbol_of(Operator(name, {key: text for key, text in attrs if key != IN_PLACE}), input_count)
-    return mx.nd.CachedOp(symbol(**{"0": mx.sym.var("x") * 1}) * 1, [("inline_limit", 0)])
-
-
 def apply(op: Operator, is_view: bool, inputs: Sequence[NDArray], output: Spec) -> list[NDArray]:
     """A traced node, as the script's own call would have run it."""
     if is_view:
@@ -122,8 +119,10 @@ def apply(op: Operator, is_view: bool, inputs: Sequence[NDArray], output: Spec) 
         return [reshaped(inputs[0], output.shape)]
     if op.name == "_copyto":
         return invoke(op, inputs, unallocated(output))
-    if IN_PLACE in op.attrs:
-        return [_compiled_in_place(op.name, tuple(op.attrs.items()), len(inputs))(*inputs)]
+    if record_of(op).is_in_place:  # only a compiled graph has it with an output of its own
+        with mx.autograd.pause():
+            (copy,) = invoke(Operator("_copy"), inputs[:1])
+            return invoke(op, [copy, *inputs[1:]], copy)
     if BODY in op.attrs:
         made = _compiled_alone(op.attrs[BODY])(*inputs)
         return made if isinstance(made, list) else [made]

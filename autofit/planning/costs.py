@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Mapping, Sequence
 
 from ..graph.graph import Graph
-from ..graph.memory import Backend, work
-from ..graph.memory.backend import SLAB
+from ..graph.kernels.backend import SLAB
+from ..graph.memory import Backend
 from ..graph.nodes import Node
+from ..graph.operators import record_of
+from ..graph.traits import work
 from .program import Action, Program, Step
 
 _BACKWARD = 2  # times forward
@@ -22,8 +24,7 @@ _FOR_EACH_SLAB_REFILLED = 1.5e9  # cudaFree and cudaMalloc, half a millisecond
 
 def _forward(nodes: Sequence[Node], backend: Backend) -> float:
     weights = sum(value.nbytes for node in nodes for value in node.inputs if value.name)
-    # A fused RNN starts kernels for each time step, however few its rows.
-    starts = len(nodes) + sum(node.inputs[0].shape[0] for node in nodes if node.op.name == "RNN" and backend.gpu)
+    starts = len(nodes) + sum(more(node) for node in nodes if backend.gpu and (more := record_of(node.op).launches))
     return sum(map(work, nodes)) + starts * _FOR_EACH_OPERATOR[backend.gpu] + weights * _FOR_EACH_BYTE_OF_WEIGHTS
 
 

@@ -7,7 +7,6 @@ sum over rows takes one pass. So does a sum that is then scaled, as by a count: 
 from __future__ import annotations
 
 import collections
-import re
 from dataclasses import replace
 from functools import cached_property
 from typing import AbstractSet, Hashable, Iterator, NamedTuple, Sequence
@@ -15,13 +14,10 @@ from typing import AbstractSet, Hashable, Iterator, NamedTuple, Sequence
 from ..graph import traits
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value
+from ..graph.operators import record_of
 from . import costs
 from .program import Action, Demand, Program, Setting, Stage, Step
 
-_LINEAR = re.compile(
-    r"(elemwise|broadcast)_(add|sub)|_(plus|r?minus|mul|div)_scalar|add_n|negative|sum|mean|Concat|stack|Reshape|"
-    r"Flatten|expand_dims|squeeze|_copy|_copyto|Cast|amp_(multi)?cast|slice|slice_axis|broadcast_(to|axis)|transpose"
-)
 _MASK_BITS = 32  # a kept mask has one bit for each float
 
 
@@ -30,9 +26,7 @@ def _is_affine(nodes: Sequence[Node], unknown: AbstractSet[Value]) -> bool:
     for node in nodes:
         flags = [value in unknown for value in node.inputs]
         if any(flags):
-            kind = node.op.name.replace("elemwise_", "broadcast_")
-            scales = (kind == "broadcast_mul" and not all(flags)) or (kind == "broadcast_div" and not flags[1])
-            if not (scales or _LINEAR.fullmatch(node.op.name)):
+            if not record_of(node.op).is_affine(flags):
                 return False
             unknown.update(node.outputs)
     return True
@@ -133,7 +127,7 @@ def gradient_bytes(leaf: Value, graph: Graph) -> int:
     """A sparse gradient has only the rows that were looked up, each with its index."""
     nbytes = 0
     for node, _ in graph.readers.get(leaf, ()):
-        if not (node.op.name.endswith("Embedding") and node.op.get("sparse_grad")):
+        if not node.op.get("sparse_grad"):
             return leaf.nbytes
         nbytes += node.outputs[0].nbytes + 2 * node.inputs[0].nbytes
     return min(leaf.nbytes, nbytes)

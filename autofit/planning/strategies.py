@@ -11,9 +11,8 @@ from typing import Any, Callable, Iterator, Mapping, Sequence
 from ..graph import traits
 from ..graph.graph import Graph, device_of
 from ..graph.memory import Footprint, footprint
-from ..graph.memory.operators import RESHAPES
 from ..graph.nodes import Node, Value
-from ..splitting.rows import Rows, Split
+from ..graph.rows import Rows, Split
 from . import costs, pooling
 from .program import MOST_ELEMENTS, Action, Demand, Machine, Program, Setting, Stage, Step
 from .scheduling import gradient_bytes, schedule
@@ -40,7 +39,7 @@ class Whole(Stage):
 
     def least_demand(self, step: Step, setting: Setting) -> Demand:
         """A view counts as a stored value, and what is held makes up for that."""
-        views = (each for each in step.makes if (node := each.node) and (node.is_view or node.op.name in RESHAPES))
+        views = (each for each in step.makes if each.node and traits.runs_as_view(each.node))
         return Demand(held=-sum(setting.backend.allocated(each.nbytes) for each in views))
 
     def blocks(self, step: Step, graph: Graph, setting: Setting) -> collections.Counter[int]:
@@ -196,7 +195,8 @@ class MicroBatches(Stage):
         targets, heads = [made[each] for each in step.makes], [made[each] for each in step.heads]
         inner = replace(graph, nodes=nodes, targets=targets, heads=heads, extras=(), streamed=frozenset())
         program = schedule(inner, self._inner(inner) if step.heads else in_one_piece(inner), within)
-        dropouts = {node.origin: self._splits[node].outputs[0] for node in self.nodes if node.op.name == "Dropout"}
+        masked = (node for node in self.nodes if traits.drops_out(node.op, node.training))
+        dropouts = {node.origin: self._splits[node].outputs[0] for node in masked}
         return Part(size, count, program, {value: key for key, value in cut.items()}, outputs, dropouts)
 
     def demand(self, step: Step, graph: Graph, setting: Setting) -> Demand:

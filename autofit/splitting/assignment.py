@@ -11,8 +11,8 @@ from typing import Dict, Iterable, Iterator, Mapping, NamedTuple
 
 from ..graph.graph import INFERRED, Graph
 from ..graph.nodes import Node, Value
-from .rows import Rows, Split
-from .rules import split_for_output, split_from_input
+from ..graph.rows import Rows, Split
+from .cuts import split_for_output, split_from_input
 
 Splits = Dict[Node, Split]
 

@@ -10,28 +10,12 @@ import numpy as np
 from ..graph import traits
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Operator, Spec, Value
+from ..graph.operators.own import COEFFICIENTS, MOMENTS
+from ..graph.rows import Rows, Split
 from .assignment import Splits
-from .rows import Rows, Split
-from .rules import without_shape_inputs
 from .synchronised import Synchronised
 
 DIVIDEND = "_dividend"  # of a SoftmaxOutput whose gradient is scaled by this over its third input
-MOMENTS = "_moments"  # each channel's mean and mean square, in float64
-COEFFICIENTS = (
-    "_coefficients"  # from those, gamma and beta: the four arrays with which a frozen BatchNorm does the same
-)
-
-
-def _is_prelu_in_place(node: Node, graph: Graph) -> bool:
-    """In a compiled graph PReLU's backward pass overwrites its output's gradient before it has found gamma's.
-
-    That scales gamma's gradient by gamma. It is MXNet's fault, but the model must not depend on the device's size.
-    """
-    if node.op.name != "LeakyReLU" or node.op.get("act_type") != "prelu" or node.compiled is None:
-        return False
-    source, readers = node.inputs[0].node, graph.readers.get(node.outputs[0], ())
-    is_output = any(reader.compiled != node.compiled for reader, _ in readers)
-    return source is not None and source.compiled == node.compiled and bool(readers) and not is_output
 
 
 def _cast(node: Node, value: Value, like: Value) -> Node:
@@ -70,14 +54,16 @@ def _count_like(label: Value) -> Spec:
 
 
 def simplified(graph: Graph) -> Graph:
-    """Nothing is read for its shape alone, and all uses of a weight under AMP share one cast."""
+    """The graph that is planned. Its numbers are left open, nothing is read for its shape alone, and all uses of a
+    weight under AMP share one cast.
+    """
     casts: dict[Hashable, Node] = {}
     synchronised = Synchronised()
 
     def rewrite(node: Node, inputs: Sequence[Value]) -> list[Node] | None:
         if node.origin in graph.done:
             return None
-        made = node.on(inputs)
+        made = node.on(inputs, op=traits.without_numbers(node.op))
         if node.op.name == "amp_cast" and inputs[0].name:
             return [casts.setdefault((inputs[0], node.outputs[0].spec, node.recording), made)]
         if node.op.name == "amp_multicast":  # a cast for each input, so that each may be cut in its own way
@@ -86,14 +72,12 @@ def simplified(graph: Graph) -> Graph:
             return _constant(node, inputs[0].shape)
         if node.op.name == "SoftmaxOutput" and node.op.get("normalization", "null") != "null":
             return [made] if inputs[0].shape == inputs[1].shape else _with_own_divisor(made)
-        if _is_prelu_in_place(node, graph):
-            return [node.on(inputs, op=node.op.with_attrs(**{traits.IN_PLACE: True}))]
         if traits.is_synchronised(node.op, node.training):
             return synchronised.nodes_for(node, inputs)
         if node.op.name in ("BatchNorm_v1", "_contrib_SyncBatchNorm"):  # on one device, the same
-            attrs = {name: text for name, text in node.op.attrs.items() if name not in ("key", "ndev")}
+            attrs = {name: text for name, text in made.op.attrs.items() if name not in ("key", "ndev")}
             return [node.on(inputs, op=Operator("BatchNorm", attrs))]
-        found = without_shape_inputs(made)
+        found = traits.without_shape_input(made)
         return [made if found is None else made.on(found[1], op=found[0])]
 
     return graph.rewritten(rewrite)

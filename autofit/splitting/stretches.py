@@ -11,7 +11,7 @@ from typing import Mapping
 
 from ..graph.graph import Graph
 from ..graph.nodes import Node, ancestors
-from .rows import Split
+from ..graph.rows import Split
 
 
 def stretches_of(graph: Graph, splits: Mapping[Node, Split]) -> list[list[Node]]:

@@ -8,7 +8,8 @@ from __future__ import annotations
 from typing import Any, Sequence
 
 from ..graph.nodes import Node, Operator, Spec, Value
-from ..graph.traits import STATISTICS, flowing_inputs
+from ..graph.operators.own import STATISTICS
+from ..graph.traits import flowing_inputs
 
 
 class Synchronised:

@@ -214,7 +214,7 @@ class AsWritten:
         """Where the script has set "add" itself. Of the faults, only a sparse gradient's needs a plan."""
         leaves = {value: snapshot.tensor_of(value) for value in snapshot.leaves}
         adding = {value: tensor for value, tensor in leaves.items() if tensor.grad_req == "add"}
-        statuses = self._context.judge(graph, adding) if adding else {}
+        statuses = self._context.judge(graph, adding, snapshot) if adding else {}
         for value, status in statuses.items():
             if status in (Status.FAULTY, Status.UNVERIFIED):
                 self._context.by_hand.add(adding[value].param)

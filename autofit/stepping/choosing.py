@@ -10,10 +10,10 @@ from ..devices.accounts import Account, Need
 from ..devices.host import room_outside
 from ..execution import workspaces
 from ..execution.check import Status
+from ..graph import traits
 from ..graph.graph import Graph
 from ..graph.memory import Backend
-from ..graph.memory.workspaces import workspace
-from ..graph.nodes import Compiled, Node, Operator
+from ..graph.nodes import Node
 from ..graph.recipes import TRIFLE
 from ..internals.arrays import computing_device
 from ..internals.storage import without_collecting
@@ -27,7 +27,6 @@ from ..sizes import MIB
 from ..splitting.assignment import Assignment, assign_rows
 from ..splitting.rewrites import simplified
 from ..tracing.snapshots import Snapshot, signature
-from ..tracing.templates import OUTPUT
 from . import explanations
 from .budget import Budget
 from .context import Context, Memory
@@ -46,7 +45,6 @@ class Choice:
     """A program for one group of devices, and what was known when it was chosen."""
 
     program: Program
-    operators: Sequence[Operator]
     room: int
     circumstances: object
     plans: dict[int, Plan]  # by the invocation's number
@@ -146,7 +144,7 @@ def with_confined_workspace(backend: Backend, room: int) -> Backend:
     most = max(_LEAST_WORKSPACE, int(room * _WORKSPACE_SHARE))
 
     def allowed(node: Node, is_backward: bool) -> int | None:
-        return max(MIB, min(most, workspace(node, backend, is_backward))) if workspaces.is_tuned(node) else None
+        return max(MIB, min(most, traits.workspace(node, backend, is_backward))) if traits.is_tuned(node) else None
 
     return replace(backend, measured_workspace=allowed) if backend.gpu else backend
 
@@ -157,9 +155,6 @@ class _Search:
     def __init__(
         self, context: Context, snapshot: Snapshot, traced: Graph, account: Account, budget: Budget, room: int
     ) -> None:
-        for node in traced.nodes:
-            call = snapshot.calls[node.origin]
-            node.compiled = None if call.op is OUTPUT else Compiled(call.serial[0], False)
         self._context, self._snapshot, self._budget, self._room = context, snapshot, budget, room
         self._graph, self._options = simplified(traced), context.options_of(snapshot.invocations)
         self._rows, self._is_training = assign_rows(self._graph), bool(traced.heads)
@@ -226,7 +221,8 @@ class _Search:
                 program.setting = replace(program.setting, by_hand={value.origin for value in direct})
                 return program
             is_parted = any(stage.sizes for stage in program.stages)
-            statuses = context.judge(graph, {v: direct[v] for v in (direct if is_parted else program.setting.adding)})
+            added_to = {value: direct[value] for value in (direct if is_parted else program.setting.adding)}
+            statuses = context.judge(graph, added_to, self._snapshot)
             by_hand = frozenset(value.origin for value, status in statuses.items() if status is not Status.SOUND)
             if by_hand <= request.setting.by_hand:
                 return program
@@ -259,8 +255,8 @@ class _Search:
             )
             for number, batch in batches.items()
         }
-        operators, warnings = [call.op for call in self._snapshot.calls], list(self._warnings(plans, whole))
-        return Choice(program, operators, self._room, circumstances, plans, warnings, bool(self.fixed))
+        warnings = list(self._warnings(plans, whole))
+        return Choice(program, self._room, circumstances, plans, warnings, bool(self.fixed))
 
     def _refuse_if_too_large(self) -> None:
         """Prediction, and memory that is not the trained nets' own, may pass the user's limit with a warning."""

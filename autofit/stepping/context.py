@@ -23,13 +23,14 @@ from ..execution.offloading import Spill
 from ..execution.states import OffloadingUpdater
 from ..graph.graph import Graph
 from ..graph.memory import Backend
-from ..graph.memory.workspaces import workspace
 from ..graph.nodes import Node, Value
+from ..graph.traits import is_tuned, workspace
 from ..internals import native, optimizers
 from ..options import Options
 from ..planning.plan import Plan
 from ..planning.store import Store
 from ..profile import PeakGauge
+from ..tracing.snapshots import Snapshot
 from ..tracing.tape import Invocation, Tape, Tensor
 from . import explanations
 from .budget import Books, Budget
@@ -158,11 +159,11 @@ class Context:
             account.ceilings[is_training].note_failure(need)
         self.replan(explanations.FAILED)
 
-    def judge(self, graph: Graph, leaves: Mapping[Value, Tensor]) -> dict[Value, Status]:
+    def judge(self, graph: Graph, leaves: Mapping[Value, Tensor], snapshot: Snapshot) -> dict[Value, Status]:
         """Checks how these parameters are added to, and names the faulty."""
         runs = self.check.runs
         with recovery.attempt():
-            found = {value: verdict.status for value, verdict in self.check.verdicts(graph, leaves).items()}
+            found = {value: each.status for value, each in self.check.verdicts(graph, leaves, snapshot).items()}
         if self.check.runs != runs:
             self.books.shed()
         distrusted = dict.fromkeys((param.name for param in self.distrusted), Status.FAULTY)
@@ -207,7 +208,7 @@ class Context:
             return workspaces.trial_bytes(node) + guess * is_limited < room
 
         with self.reporter.progress(lambda: f"measuring cuDNN's workspaces, {len(found)} done"):
-            for node in filter(workspaces.is_tuned, nodes if workspaces.can_measure() else ()):
+            for node in filter(is_tuned, nodes if workspaces.can_measure() else ()):
                 if (key := workspaces.key_of(node)) not in memory.workspaces and fits(node):
                     with contextlib.suppress(recovery.AllocationFailed):
                         found[key] = memory.workspaces[key] = workspaces.measure(node, "write" * memory.is_training)
@@ -216,7 +217,7 @@ class Context:
             self.books.shed()
 
         def measured(node: Node, is_backward: bool) -> int | None:
-            if workspaces.is_tuned(node) and (known := memory.workspaces.get(workspaces.key_of(node))):
+            if is_tuned(node) and (known := memory.workspaces.get(workspaces.key_of(node))):
                 return known[is_backward]
             return None
 

@@ -134,7 +134,7 @@ class Engine:
             if call.state is not State.DETACHED and self._runner.commit(call.living_outputs):
                 return
             for each in expand(call):
-                if (traits.samples(each.op, each.training) or each.op.name == "Custom") and each.living_outputs:
+                if traits.is_urgent(each.op, each.training) and each.living_outputs:
                     self.planned.run(each.living_outputs)
 
     # Steps that go straight through

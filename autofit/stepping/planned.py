@@ -131,7 +131,7 @@ class Planned:
 
     def _execute(self, work: Work, shares: Sequence[Share], run: Run) -> list[Machine]:
         """All devices queue one piece of work before any is waited for."""
-        machines = [Machine(share.choice.program, run, share.choice.operators) for share in shares]
+        machines = [Machine(share.choice.program, run) for share in shares]
         try:
             with recovery.attempt():
                 for machine in machines:

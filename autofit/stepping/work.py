@@ -13,8 +13,8 @@ from ..execution.batchnorm import moves_in_forward
 from ..execution.gradients import is_sparse
 from ..graph import traits
 from ..graph.graph import Graph
-from ..graph.memory import saved_inputs, saves_outputs
 from ..graph.nodes import Value
+from ..graph.operators import record_of
 from ..graph.recipes import TRIFLE, worth_keeping
 from ..internals import graphs
 from ..internals.hooks import BackwardRequest
@@ -68,7 +68,9 @@ class Work:
 
 
 def _is_live(call: Call) -> bool:
-    return traits.is_live_batchnorm(call.op, call.training) and call.result is None and not traits.is_opaque(call.op)
+    """Whether a plan takes over its running statistics."""
+    op, training = call.op, call.training
+    return traits.is_live_batchnorm(op, training) and traits.is_replayable(op, training) and call.result is None
 
 
 def owes_statistics(call: Call) -> bool:
@@ -91,7 +93,7 @@ def gather(
     is_variable = _variables(backward)
     reached = _reached(backward, is_variable) if backward else []
     in_backward = [call for call in reached if _is_live(call) and not moves_in_forward(call.op, call.specs[0].device)]
-    loss_layers = [call for call in reached if traits.LOSS_LAYERS.fullmatch(call.op.name)]
+    loss_layers = [call for call in reached if record_of(call.op).is_loss_layer]
     due = [*in_backward, *loss_layers, *owed]
     heads = [head for head in (backward.heads if backward else ()) if head.requires_grad]
     main = operators_behind([*targets, *heads, *(tensor for call in due for tensor in call.inputs)], is_leaf).union(due)
@@ -234,8 +236,9 @@ def _refuse_if_overwritten(snapshot: Snapshot, graph: Graph) -> None:
         if node.is_view and node.inputs[0] in changed:
             changed.update(node.outputs)
         elif not graph.differentiated.isdisjoint(node.outputs):
-            saves_own = saves_outputs(node) or node.origin in graph.done
-            if not changed.isdisjoint([*(node.inputs[at] for at in saved_inputs(node)), *node.outputs * saves_own]):
+            saves_own = traits.saves_outputs(node) or node.origin in graph.done
+            saved = [*(node.inputs[at] for at in traits.saved_inputs(node)), *node.outputs * saves_own]
+            if not changed.isdisjoint(saved):
                 raise ReplayError(
                     f"An array that the backward pass of {node.op.name} needs was changed between forward and "
                     "backward. Write to a copy of it, or after backward()."

@@ -16,7 +16,7 @@ from mxnet.ndarray import NDArray
 from mxnet.ndarray.ndarray import _get_index_range
 
 from ..graph.nodes import Operator, Shape, Spec
-from ..graph.traits import ALIAS
+from ..graph.operators.own import ALIAS
 from ..internals import graphs
 from ..internals.arrays import context_of, unallocated
 from ..internals.hooks import BackwardRequest

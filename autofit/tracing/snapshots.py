@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from typing import Callable, Hashable, Iterable, Sequence
 
 from ..graph import traits
 from ..graph.graph import Entry, Graph
-from ..graph.nodes import Compiled, Node, Operator, Value
+from ..graph.nodes import Compiled, Node, Value
+from ..graph.operators.own import ALIAS
 from .tape import Call, Invocation, Tensor
 from .templates import OUTPUT, expand
-
-_FRACTION = re.compile(r"-?\d*(\.\d*|\.?\d*e-?\d+)")
-
-
-def plan_key(op: Operator) -> Hashable:
-    """Without the numbers that a schedule may change, and that never change a plan."""
-    return op.name, tuple(
-        name if name in ("scalar", "is_int") or _FRACTION.fullmatch(text) else (name, text)
-        for name, text in op.attrs.items()
-    )
 
 
 def operators_behind(tensors: Iterable[Tensor], is_leaf: Callable[[Tensor], bool]) -> set[Call]:
@@ -70,7 +60,7 @@ class Snapshot:
         self._is_variable = is_variable
         for call in _in_order(calls):
             inputs = tuple(map(self.value_of, call.inputs))
-            if call.op.name == traits.ALIAS or (compiled is not None and call.op is OUTPUT):
+            if call.op.name == ALIAS or (compiled is not None and call.op is OUTPUT):
                 self._values.update(dict.fromkeys(call.living_outputs, inputs[0]))
                 self._note_entry(call, inputs[0])
                 continue
@@ -127,10 +117,10 @@ def signature(graph: Graph, leaves: Sequence[Value]) -> Hashable:
 
     nodes = [
         (
-            plan_key(node.op),
+            traits.plan_key(node.op),
             origins(node.inputs),
             tuple([(value.spec, value.requires_grad) for value in node.outputs]),
-            (node.recording, node.training, node.is_view, traits.is_random(node.op, node.training)),
+            (node.recording, node.training, node.is_view),
         )
         for node in graph.nodes
     ]

@@ -10,13 +10,12 @@ import mxnet as mx
 
 from ..graph import traits
 from ..graph.nodes import Operator, Spec
+from ..graph.operators import BODY, record_of
 from ..internals import invoking
 from ..internals.arrays import computing_device
 from ..internals.graphs import symbol_json
 from .tape import Call, Tensor
 
-_DENSE_FROM_SPARSE = ("dot", "FullyConnected", "Embedding")
-_MAKES_SPARSE = ("cast_storage", "_sparse_retain", "_contrib_SparseEmbedding")
 _MOST_LAYOUTS = 64
 OUTPUT = Operator("_copy")
 
@@ -24,8 +23,8 @@ OUTPUT = Operator("_copy")
 def _takes(op: Operator, specs: Sequence[Spec]) -> bool:
     """Whether its outputs are dense."""
     if all(spec.stype == "default" for spec in specs):
-        return op.name not in _MAKES_SPARSE
-    return op.name in _DENSE_FROM_SPARSE and not op.get("transpose_a") and "default" in {each.stype for each in specs}
+        return not record_of(op).gives_sparse
+    return record_of(op).reads_sparse(op) and "default" in {each.stype for each in specs}
 
 
 @functools.lru_cache(maxsize=8192)
@@ -57,7 +56,7 @@ class Template:
         self.heads = [link[:2] for link in parsed["heads"]]
         self._inputs = [number for number, step in enumerate(self.steps) if step.op is None]
         self._ops = [step.op for step in self.steps if step.op is not None]
-        self.key = hash((is_static, *((op.name, tuple(op.attrs.items())) for op in self._ops)))
+        self.key = hash((is_static, repr([step[:2] for step in self.steps]), repr(self.heads)))
         self.layout = functools.lru_cache(maxsize=_MOST_LAYOUTS)(self._layout)
         self.flows = functools.lru_cache(maxsize=_MOST_LAYOUTS)(self._flows)
         self.facts = {training: self._facts(training) for training in (False, True)}
@@ -66,9 +65,9 @@ class Template:
         positions = {number: at for at, number in enumerate(self._inputs)}
         live = [step for step in self.steps if step.op and traits.is_live_batchnorm(step.op, training)]
         return Facts(
-            is_random=any(traits.is_random(op, training) or traits.BODY in op.attrs for op in self._ops),
-            draws=any(_draws(op, training) or traits.BODY in op.attrs for op in self._ops),
-            is_urgent=any(traits.samples(op, training) or op.name == "Custom" for op in self._ops),
+            is_random=any(traits.is_random(op, training) for op in self._ops),
+            draws=any(traits.draws(op, training) for op in self._ops),
+            is_urgent=any(traits.is_urgent(op, training) for op in self._ops),
             meeting=next(filter(None, (_meeting(op, training) for op in self._ops)), None),
             statistics=[positions[number] for step in live for number, _ in step.inputs[3:] if number in positions],
         )
@@ -106,13 +105,9 @@ class Template:
 class Facts(NamedTuple):
     is_random: bool
     draws: bool  # from MXNet's generators, which a fused RNN's dropout does not
-    is_urgent: bool  # it samples, or runs Python, which must happen at the script's line
+    is_urgent: bool  # it must run at the script's line
     meeting: tuple[str, int] | None  # its first SyncBatchNorm's key, and the number of devices
     statistics: Sequence[int]  # the inputs that live BatchNorm moves
-
-
-def _draws(op: Operator, training: bool) -> bool:
-    return traits.samples(op, training) or traits.drops_out(op, training)
 
 
 def _meeting(op: Operator, training: bool) -> tuple[str, int] | None:
@@ -123,7 +118,7 @@ def _operator(node: dict[str, Any]) -> Operator | None:
     if node["op"] == "null":
         return None
     attrs = {name: text for name, text in node.get("attrs", {}).items() if not name.startswith("__")}
-    return Operator(node["op"], {**attrs, traits.BODY: json.dumps(node)} if "subgraphs" in node else attrs)
+    return Operator(node["op"], {**attrs, BODY: json.dumps(node)} if "subgraphs" in node else attrs)
 
 
 class Body(NamedTuple):
@@ -140,7 +135,7 @@ def facts_of(call: Call) -> Facts:
         return call.body.template.facts[call.training]
     op, training = call.op, call.training
     if call.is_random:
-        return _PLAIN._replace(is_random=True, draws=_draws(op, training))
+        return _PLAIN._replace(is_random=True, draws=traits.draws(op, training))
     if not traits.is_live_batchnorm(op, training):
         return _PLAIN
     return _PLAIN._replace(meeting=_meeting(op, training), statistics=(3, 4))

@@ -26,9 +26,8 @@ from ..graph.graph import INFERRED
 from ..graph.nodes import Operator, Spec
 from ..internals import blocks, casts, hooks, native, nesting
 from ..internals.hooks import BackwardRequest, Original
-from . import arguments, operators
+from . import arguments, imperative
 from .deferred import SAME, Alias, Cell, View, alias_of, as_variable, deferred
-from .snapshots import plan_key
 from .tape import Call, Invocation, Tape, Tensor
 from .templates import Body, Template
 from .threads import Argument, is_inside_a_block, thread, untraced
@@ -161,7 +160,7 @@ class Tracer:
             if thread.step != self.tape.step:
                 thread.step, thread.prefix = self.tape.step, len(self.tape.run)
             about = [(tensor.spec, tensor.requires_grad, tensor.grad_req) for tensor in inputs]
-            call.prefix = thread.prefix = hash((thread.prefix, key, call.recording, call.training, *about))
+            call.prefix = thread.prefix = hash((thread.prefix, key, call.recording, call.training, *about, *specs))
             self.tape.add(call)
             self.engine.noted(call)
         return tensors
@@ -172,7 +171,7 @@ class Tracer:
         call = Call(op, inputs, mx.autograd.is_recording(), mx.autograd.is_training())
         call.is_random = traits.is_random(op, call.training)
         flow = any(tensor.requires_grad and traits.passes_gradient(op, at) for at, tensor in enumerate(inputs))
-        return self._add(call, specs, [flow] * len(specs), hash(plan_key(op)) if key is None else key)
+        return self._add(call, specs, [flow] * len(specs), hash(traits.plan_key(op)) if key is None else key)
 
     def named(self, tensors: Sequence[Tensor], is_numpy_style: bool) -> list[NDArray]:
         return [deferred(Alias(self, Cell(tensor), tensor), is_numpy_style) for tensor in tensors]
@@ -371,7 +370,7 @@ class Tracer:
     # The rest
 
     def invoke(self, original: Original, handle: int, *arguments: Any) -> Any:
-        return original(handle, *arguments) if thread.is_off else operators.invoke(self, original, handle, *arguments)
+        return original(handle, *arguments) if thread.is_off else imperative.invoke(self, original, handle, *arguments)
 
     def backward(self, request: BackwardRequest) -> None:
         if thread.is_off:

@@ -10,8 +10,8 @@ from mxnet import nd
 
 from autofit.execution.offloading import InNumpy, Spill
 from autofit.execution.parts import InMemory, Span
+from autofit.graph.rows import Rows
 from autofit.internals.arrays import spec_of
-from autofit.splitting.rows import Rows
 
 dims = st.lists(st.integers(1, 3), max_size=2)
 places = st.sampled_from([InMemory, InNumpy, Spill("cpu(0)").place_for])

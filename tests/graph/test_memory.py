@@ -4,8 +4,9 @@ import time
 
 import pytest
 
-from autofit.graph.memory import Backend, footprint, saved_bytes, saved_inputs, saves_outputs
+from autofit.graph.memory import Backend, footprint, saved_bytes
 from autofit.graph.nodes import Compiled, Operator
+from autofit.graph.traits import saved_inputs, saves_outputs
 from autofit.sizes import KIB, MIB
 from tests.support.graphs import leaf, node_of
 

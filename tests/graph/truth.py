@@ -10,7 +10,6 @@ from mxnet import autograd, nd
 from autofit.devices.backends import backend_of
 from autofit.graph import traits
 from autofit.graph.memory import footprint
-from autofit.graph.memory.operators import RESHAPES
 from autofit.graph.nodes import inputs_of
 from autofit.internals import native
 from autofit.internals.dry_run import running_dry
@@ -43,7 +42,7 @@ def run_nodes(nodes, leaves):
     for node in nodes:
         inputs = [arrays[value] for value in node.inputs]
         with (autograd.record if traits.flowing_inputs(node) else autograd.pause)(node.training):
-            if node.op.name in RESHAPES:
+            if traits.runs_as_view(node):
                 made = [inputs[0].detach() if node.op.name == "BlockGrad" else inputs[0].reshape(node.outputs[0].shape)]
             elif node.op.name == "_zeros":
                 made = [nd.zeros(node.outputs[0].shape)]

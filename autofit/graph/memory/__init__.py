@@ -4,8 +4,7 @@
 outputs, and `allocation` adds up what is alive at each step.
 """
 
-from .backend import Backend
+from ..kernels.backend import Backend
 from .footprints import Footprint, footprint, saved_bytes
-from .operators import saved_inputs, saves_outputs, work
 
-__all__ = ["Backend", "Footprint", "footprint", "saved_bytes", "saved_inputs", "saves_outputs", "work"]
+__all__ = ["Backend", "Footprint", "footprint", "saved_bytes"]

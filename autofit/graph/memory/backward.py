@@ -5,14 +5,14 @@ from __future__ import annotations
 import collections
 from typing import AbstractSet, Iterator, Sequence
 
+from ..kernels.calls import PLAIN, Array, Backward
 from ..nodes import Node, Value
+from ..operators import record_of
 from .allocation import BULK, Phase, Step, Tensor
-from .calls import PLAIN, Array, Backward
 from .costs import backward_cost
 from .forward import ForwardPass, Program
 
 _CHAINED_FROM = 8  # MXNET_EXEC_INPLACE_GRAD_SUM_CAP: from this many on, gradients are added as they come
-_ZEROS_FOR_HIDDEN = ("Pooling", "LRN", "CTCLoss")  # MXNet makes a gradient for their hidden output too
 
 
 class BackwardPass:
@@ -120,7 +120,7 @@ class BackwardPass:
         for at in flowing:
             if node.inputs[at] in self._gradients and len(self._readers[node.inputs[at]]) >= _CHAINED_FROM:
                 self._sum(node.inputs[at])
-        is_addition = node.op.name == "elemwise_add"
+        is_addition = node.op.name == "elemwise_add"  # add_n makes a copy for each input
         found = dict.fromkeys(flowing, gradients[0]) if is_addition else self._step(node, gradients)
         for at, gradient in found.items():
             self._gradients.setdefault(node.inputs[at], []).append(gradient)
@@ -134,7 +134,7 @@ class BackwardPass:
         """The gradients of the node's inputs, by position. A variable's only gradient goes straight into its buffer."""
         program, forward, first = self._program, self._forward, gradients[0]
         phase, calls, wanted = program.phases[-1], program.calls, forward.flowing[node]
-        if node.op.name in _ZEROS_FOR_HIDDEN and node in forward.hidden:
+        if record_of(node.op).has_hidden_gradient and node in forward.hidden:
             gradients.append(Tensor(forward.hidden[node].nbytes, PLAIN, phase.compiled))
             phase.steps.append(Step([forward.hidden[node]], gradients[-1:]))
         inputs, values = [forward.arrays[value] for value in node.inputs], node.inputs

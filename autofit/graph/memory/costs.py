@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Sequence
 
+from .. import traits
+from ..kernels.backend import Backend
+from ..kernels.calls import PLAIN, VIEW_OF_BLOCKS, Array, Backward, Cost, unless_in
 from ..nodes import Node
-from . import mkldnn
-from .backend import Backend
-from .calls import PLAIN, VIEW_OF_BLOCKS, Array, Backward, Cost, unless_in
-from .recurrent import reserve
-from .workspaces import hidden_outputs, workspace
+from ..operators import record_of
 
 
 def _on_sparse(node: Node) -> Cost | None:
@@ -27,24 +26,26 @@ def _copied_views(arrays: Sequence[Array]) -> int:
 
 
 def forward_cost(node: Node, inputs: Sequence[Array], backend: Backend, saves: bool) -> Cost:
-    training, views = saves or node.training, _copied_views(inputs)
-    if node.op.name == "RNN":
-        found = reserve(node, backend, training)
+    training, views, record = saves or node.training, _copied_views(inputs), record_of(node.op)
+    if record.reserve:
+        found = record.reserve(node, backend, training)
         return Cost(workspace=found.workspace, hidden=found.forward)
     cost = _on_sparse(node)
-    if cost is None and backend.mkldnn:
-        cost = mkldnn.forward(node, _as_plain(inputs) if views else inputs, backend, training)
-    cost = cost or Cost(PLAIN, 0, workspace(node, backend, False), unless_in(PLAIN, *inputs), hidden_outputs(node))
+    if cost is None and backend.mkldnn and (primitive := traits.primitive(node)):
+        cost = primitive.forward(node, _as_plain(inputs) if views else inputs, backend, training)
+    if cost is None:
+        hidden = record.hidden(node) if record.hidden else 0
+        cost = Cost(PLAIN, 0, traits.workspace(node, backend, False), unless_in(PLAIN, *inputs), hidden)
     return cost._replace(temporary=cost.temporary + views) if views else cost
 
 
 def backward_cost(call: Backward, backend: Backend) -> Cost:
     node, views = call.node, _copied_views(call.saved)
-    if node.op.name == "RNN":
+    if reserve := record_of(node.op).reserve:
         return Cost(hidden=reserve(node, backend, True).backward)
     cost = _on_sparse(node)
-    if cost is None and backend.mkldnn:
-        cost = mkldnn.backward(
+    if cost is None and backend.mkldnn and (primitive := traits.primitive(node)):
+        cost = primitive.backward(
             call._replace(inputs=_as_plain(call.inputs)) if _copied_views(call.inputs) else call, backend
         )
     if cost is None:
@@ -53,5 +54,5 @@ def backward_cost(call: Backward, backend: Backend) -> Cost:
         copies = unless_in(PLAIN, call.gradient, *call.saved) + unwanted
         if call.in_place:  # they cannot write over blocks
             copies += unless_in(PLAIN, call.gradient)
-        cost = Cost(workspace=workspace(node, backend, True), temporary=copies)
+        cost = Cost(workspace=traits.workspace(node, backend, True), temporary=copies)
     return cost._replace(temporary=cost.temporary + views) if views else cost

@@ -7,12 +7,12 @@ from typing import AbstractSet, Hashable, Iterable, Mapping, NamedTuple, Sequenc
 
 from ...sizes import MIB
 from .. import traits
+from ..kernels.backend import SLAB, Backend
+from ..kernels.mkldnn import FOR_KERNELS
 from ..nodes import Node, Value
 from .allocation import Phase, Tensor, Timeline, in_order_of_readiness, most_at_once, timeline
-from .backend import SLAB, Backend
 from .backward import BackwardPass
 from .forward import ForwardPass, Program
-from .mkldnn import FOR_KERNELS
 
 _DROPOUT_STATES = 4 * MIB  # cuDNN's, of which MXNet uses four in turn
 

@@ -2,30 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-import re
 from typing import AbstractSet, Hashable, Iterable, Iterator, Sequence
 
 from .. import traits
+from ..kernels.backend import Backend
+from ..kernels.calls import PLAIN, VIEW_OF_BLOCKS, Array, Cost
 from ..nodes import Compiled, Node, Value
+from ..operators import record_of
 from .allocation import BULK, Phase, Step, Tensor
-from .backend import Backend
-from .calls import PLAIN, VIEW_OF_BLOCKS, Array, Cost
 from .costs import forward_cost
-from .mkldnn import may_be_in_blocks
-from .operators import RESHAPES, saved_inputs, saves_outputs
-from .workspaces import asks_for_workspace
-
-_ELEMENTWISE = re.compile(
-    r"Activation|LeakyReLU|Dropout|clip|relu|sigmoid|tanh|exp|log|sqrt|square|negative|(log_)?softmax|add_n|"
-    r"(elemwise|broadcast)_(add|sub|mul|div)|_\w+_scalar"
-)
-
-
-@functools.lru_cache(maxsize=None)
-def _may_overwrite(name: str) -> bool:
-    return name in RESHAPES or bool(_ELEMENTWISE.fullmatch(name))
 
 
 class Program:
@@ -47,10 +33,10 @@ class Program:
                 self.hold(())
 
     def add(self, node: Node, cost: Cost, reads: list[Tensor], writes: list[Tensor], is_backward: bool) -> None:
-        phase, name = self.phases[-1], node.op.name
-        overwrites = reads[0] if phase.compiled and reads and _may_overwrite(name) else None
-        is_queued = asks_for_workspace(name, is_backward)
-        phase.steps.append(Step(reads, writes, overwrites, name in RESHAPES, cost.temporary, is_queued))
+        phase, record = self.phases[-1], record_of(node.op)
+        overwrites = reads[0] if phase.compiled and reads and (record.overwrites or record.is_reshape) else None
+        is_queued = record.workspace[is_backward] is not None
+        phase.steps.append(Step(reads, writes, overwrites, record.is_reshape, cost.temporary, is_queued))
         if cost.reordered > self.reordered:
             self.reordered = cost.reordered
         if cost.workspace > self.workspace:
@@ -58,7 +44,7 @@ class Program:
         if cost.cached:
             shapes = node.inputs[0].shape, node.inputs[1].shape, node.outputs[0].shape
             layouts = tuple(tensor.layout for tensor in reads[:2])
-            self.cached[name, is_backward, shapes, layouts, node.op.attrs.get("dilate")] = cost.cached
+            self.cached[node.op.name, is_backward, shapes, layouts, node.op.attrs.get("dilate")] = cost.cached
 
     def hold(self, tensors: Sequence[Tensor]) -> None:
         """Ends the bulk. The tensors live at least until here."""
@@ -85,7 +71,7 @@ class ForwardPass:
                 if value not in self.arrays:
                     self._take(value)
             flowing = traits.flowing_inputs(node) if record else []
-            if not calls[node] and (node.is_view or (node.op.name in RESHAPES and not program.as_written)):
+            if not calls[node] and (node.is_view if program.as_written else traits.runs_as_view(node)):
                 self._view(node)
             else:
                 self._run(node, handed_on, bool(flowing))
@@ -94,7 +80,7 @@ class ForwardPass:
                 self._save(node)
         if program.backend.gpu:  # the engine frees an RNN's state some time after the operator
             states = [
-                tensor for node, tensor in self.hidden.items() if node.op.name == "RNN" and node not in self.saved
+                tensor for node, tensor in self.hidden.items() if record_of(node.op).reserve and node not in self.saved
             ]
             if states:
                 program.hold(states[-1:])
@@ -103,7 +89,8 @@ class ForwardPass:
         return [self._tensors[value] for value in values if value in self._tensors]
 
     def _take(self, value: Value) -> None:
-        is_unknown = value.node is not None and self._program.backend.mkldnn and may_be_in_blocks(value.node)
+        primitive = value.node and self._program.backend.mkldnn and traits.primitive(value.node)
+        is_unknown = primitive and primitive.may_give_blocks and len(value.shape) > 2
         array = self.arrays[value] = Array(value.nbytes, VIEW_OF_BLOCKS if is_unknown else PLAIN)
         tensor = self._tensors[value] = Tensor(*array)
         self._given.add(tensor)
@@ -123,14 +110,16 @@ class ForwardPass:
             self._tensors[value] = Tensor(*array, phase.compiled and value not in handed_on)
             writes.append(self._tensors[value])
         if cost.hidden:
-            self.hidden[node] = Tensor(cost.hidden, PLAIN, phase.is_static if node.op.name == "RNN" else phase.compiled)
+            is_planned = phase.is_static if record_of(node.op).reserve else phase.compiled
+            self.hidden[node] = Tensor(cost.hidden, PLAIN, is_planned)
             writes.append(self.hidden[node])
         self._program.add(node, cost, [self._tensors[value] for value in node.inputs], writes, False)
 
     def _save(self, node: Node) -> None:
         values = []
         if not node.is_view:
-            values = [node.inputs[at] for at in saved_inputs(node)] + list(node.outputs if saves_outputs(node) else ())
+            values = [node.inputs[at] for at in traits.saved_inputs(node)]
+            values += node.outputs if traits.saves_outputs(node) else ()
         self.saved_arrays[node] = [self.arrays[value] for value in values]
         self.saved[node] = [tensor for value in values if (tensor := self._tensors[value]) not in self._given]
         if node in self.hidden:

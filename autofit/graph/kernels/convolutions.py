@@ -15,7 +15,6 @@ from ..nodes import Node, Shape
 from .backend import Backend
 from .calls import PLAIN
 
-CONVOLUTIONS = ("Convolution", "Deconvolution")
 _AVX2 = 8  # its block
 _COLUMNS_IN_CACHE = 512 * KIB  # the forward pass unfolds the image piece by piece
 
@@ -110,10 +109,8 @@ def _kernels(shape: _Geometry, blocks: tuple[int, ...], threads: int) -> Kernels
 
 def kernels(node: Node, backend: Backend) -> Kernels:
     source, target, weight = node.inputs[0].shape, node.outputs[0].shape, node.inputs[1].shape
-    steps = []
-    for name, default in (("stride", 1), ("dilate", 1), ("pad", 0)):
-        given = node.op.get(name) or (default,) * (len(source) - 2)
-        steps.append((given,) if isinstance(given, int) else tuple(given))
+    defaults = {"stride": 1, "dilate": 1, "pad": 0}
+    steps = [node.op.integers(name) or (default,) * (len(source) - 2) for name, default in defaults.items()]
     if node.op.name == "Convolution":
         return _kernels(_Geometry(source, target, weight, *steps), backend.channel_blocks, backend.threads)
     # A deconvolution is a convolution run backward.

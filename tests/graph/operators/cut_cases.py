@@ -99,7 +99,9 @@ def elementwise(B, T, H):
         yield calls("LeakyReLU", data, (slopes,), act_type="prelu")
     yield calls("Dropout", full, p=0.5, training=False)
     yield calls("Dropout", full, p=0.5, axes=(1,), training=False)
-    yield calls("Dropout", full, p=0)
+    yield calls("Dropout", full, p=0) + calls("Dropout", full, axes=1, training=False)
+    yield calls("_contrib_quadratic", x, a=2, b=1, c=3) + calls("_scatter_elemwise_div", x, positive(*x))
+    yield calls("_scatter_plus_scalar _scatter_minus_scalar", x, scalar=2)
 
     compare = "equal not_equal greater greater_equal lesser lesser_equal logical_and logical_or logical_xor"
     numpy_compare = "equal not_equal greater greater_equal less less_equal"
@@ -204,6 +206,7 @@ def reductions(B, T, H):
         yield calls("sum mean _np_sum _npi_mean", full, **attrs)
     for attrs in ({"axis": 0}, {"axis": [1, 2], "keepdims": True}, {"axis": -2}, {"axis": ()}):
         yield calls("sum mean", full, exclude=True, **attrs)
+    yield calls("sum", full, axis="(1L,)", keepdims="TRUE") + calls("moments", full, axes=(1,))
     yield calls("sum mean", (B,), axis=0) + calls("sum mean", (B,), axis=0, exclude=1)
     yield calls("sum", indices(9, B, H, dtype="int32"), axis=0)
     yield calls("norm", full, axis=1) + calls("norm", full, axis=(1, 2), ord=1, keepdims=True)
@@ -303,6 +306,55 @@ def layers(B, T, H):
     yield calls("_contrib_box_encode", *matching, constant(4), positive(4))
 
 
+def numpy_operators(B, T, H):
+    x, full = (B, H), (B, T, H)
+    whole = indices(9, *x, low=1, dtype="int32")
+    yield calls("_npi_nan_to_num _npi_around " + spelled("_npi_is{}", "finite inf nan neginf posinf"), x)
+    yield calls("_npi_arctan2 _npi_copysign _npi_ldexp _npi_hypot", positive(*x), positive(H))
+    yield calls(spelled("_npi_{0}_scalar _npi_r{0}_scalar", "arctan2 ldexp"), x, scalar=1.5, is_int=False)
+    yield calls("_npi_copysign_scalar _npi_rcopysign_scalar", constant(*x), scalar=1.5)  # their backward pass fails
+    yield calls(spelled("_npi_{}", "bitwise_and bitwise_or bitwise_xor lcm"), whole, whole._replace(shape=(H,)))
+    yield calls(spelled("_npi_{}_scalar", "bitwise_and bitwise_or bitwise_xor lcm"), whole, scalar=6)
+    yield calls("_npi_bitwise_not", whole)
+    yield calls("_npi_where_lscalar _npi_where_rscalar", indices(2, B, 1), x, scalar=3)
+    yield calls("_npi_where_scalar2", indices(2, *x), x=1, y=2)
+    yield calls("_npi_polyval", (3,), x)
+
+    for attrs in ({"axis": 1}, {"axis": (0, 2), "keepdims": True}):
+        yield calls("_npi_var _npi_std", full, **attrs) + calls("_np_all _np_any", indices(2, *full), **attrs)
+    yield calls("_npi_norm", full, axis=(1,), ord=2, flag=1) + calls("_npi_norm", full, axis=(2,), ord=1, flag=-1)
+    yield calls("_npi_average", full, axis=(1,), weighted=False)
+    for weights in (full, (T,)):
+        yield calls("_npi_average", full, positive(*weights), axis=(1,), weighted=True)
+    yield calls("_np_cumsum _npi_diff", full, axis=1) + calls("_npi_diff", full, n=2)
+
+    yield calls("_np_moveaxis", full, source=0, destination=-1)
+    yield calls("_np_moveaxis", full, source=(2, 0), destination=(0, 1))
+    yield calls("_npi_flip", full, axis=(1,)) + calls("_np_roll", full, shift=(1, 2), axis=(0, 2))
+    for turns in (1, 2):
+        yield calls("_npi_rot90", full, k=turns, axes=(1, 2))
+    yield calls("_npi_tril", full, k=-1)
+    yield calls("_np_diagonal _np_trace", full, axis1=1, axis2=2) + calls("_np_diagonal _np_trace", full, offset=1)
+    yield calls(spelled("_npi_{}", "hstack vstack dstack column_stack"), full, full, num_args=2)
+    yield calls("_npi_hsplit", full, indices=(0, 1), axis=1) + calls("_npi_dsplit", full, indices=(0, 2), axis=2)
+    yield calls("_npi_pad", full, pad_width=((0, 0), (1, 2), (0, 0)), mode="constant", constant_value=1)
+
+    for left, right in ((x, (H, T)), (full, (H,)), ((H,), (B, H, T)), (full, (2, H, T)), (x, ())):
+        yield calls("_np_dot", left, right)
+    yield calls("_npi_tensordot", full, (H, 2, T), a_axes_summed=(1, 2), b_axes_summed=(2, 0))
+    for count, right in ((0, (2,)), (1, (H, 2)), (2, (T, H, 2))):
+        yield calls("_npi_tensordot_int_axes", full, right, axes=count)
+    for optimize in (0, 1):
+        for subscripts, *shapes in (
+            ("bth,bsh->bts", full, (B, 2, H)),
+            ("...h,hk->...k", full, (H, 2)),
+            ("bh,ah", x, (T, H)),
+            ("bth,h,b->tb", full, (H,), (B,)),
+            ("bth->hb", full),
+        ):
+            yield calls("_npi_einsum", *shapes, num_args=len(shapes), subscripts=subscripts, optimize=optimize)
+
+
 def shape_readers(B, T, H):
     full = (B, T, H)
     yield calls("reshape_like", full, (B * T, H))
@@ -324,5 +376,5 @@ def _table(*families):
     return [case for lengths in LENGTHS for family in families for group in family(*lengths) for case in group]
 
 
-CASES = _table(elementwise, shapes, indexing, reductions, products, layers)
+CASES = _table(elementwise, shapes, indexing, reductions, products, layers, numpy_operators)
 SHAPE_READERS = _table(shape_readers)

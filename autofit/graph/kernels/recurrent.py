@@ -35,7 +35,8 @@ _GATES = {"lstm": 4, "gru": 3}
 
 def _native(node: Node, training: bool) -> Reserve:
     """`GetRNNWorkspaceSize` and `GetRNNReserveSpaceSize`, rounded up. The operator owns both."""
-    layers, layer = node.op.get("num_layers"), math.prod(node.outputs[0].shape)
+    layers, (steps, rows, _) = node.op.get("num_layers"), node.inputs[0].shape
+    layer = steps * rows * node.op.get("state_size") * (node.inputs[2].shape[0] // layers)
     scratch, each, once = {"lstm": (6, 7, -1), "gru": (5, 9, 7)}.get(node.op.attrs["mode"], (3, 6, 2))
     return Reserve(layer * (scratch + training * (each * layers + once)))
 
@@ -46,7 +47,9 @@ def _cudnn(node: Node) -> Reserve:
     MXNet allocates that reserve for inference too.
     """
     layers = node.op.get("num_layers")
-    values = node.inputs[0].shape[0] * math.prod(node.inputs[2].shape) * (_GATES.get(node.op.attrs["mode"], 1) + 2)
+    # With a projection the state is narrower, but the gates keep the width of `state_size`.
+    units = math.prod(node.inputs[2].shape[:2]) * node.op.get("state_size")
+    values = node.inputs[0].shape[0] * units * (_GATES.get(node.op.attrs["mode"], 1) + 2)
     return Reserve(values, 0, values // layers)
 
 
@@ -57,8 +60,8 @@ def _row(count: int) -> int:
 
 
 def _mkldnn(node: Node, training: bool, has_avx512: bool) -> Reserve:
-    (steps, rows, width), (weights,), (cells, _, hidden) = (value.shape for value in node.inputs[:3])
-    mode, layers = node.op.attrs["mode"], node.op.get("num_layers")
+    (steps, rows, width), (weights,), (cells, _, _) = (value.shape for value in node.inputs[:3])
+    mode, layers, hidden = node.op.attrs["mode"], node.op.get("num_layers"), node.op.get("state_size")
     cell, directions = _CELLS.get(mode, _PLAIN_CELL), cells // layers
     if directions == 2:
         groups = [(1, width)] + [(1, 2 * hidden)] * (layers - 1)
@@ -83,7 +86,7 @@ def _mkldnn(node: Node, training: bool, has_avx512: bool) -> Reserve:
 
 
 def reserve(node: Node, backend: Backend, training: bool) -> Reserve:
-    if backend.mkldnn and backend.mkldnn_rnn:
+    if backend.mkldnn and backend.mkldnn_rnn and not node.op.get("projection_size"):
         found = _mkldnn(node, training, 16 in backend.channel_blocks)
     else:
         found = _cudnn(node) if backend.gpu else _native(node, training)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Callable, Iterable, Iterator, NamedTuple, Optional, Sequence
 
-from ...graph.nodes import Node, Value
+from ..nodes import Node, Value
 from ..rows import Resize, Rows, Split
 
 Rule = Callable[[Node, int, Rows], Optional[Split]]

@@ -4,13 +4,17 @@ import mxnet as mx
 import numpy as np
 import pytest
 
+from autofit.graph.operators import TABLE
+from autofit.graph.rows import Rows, Split
+from autofit.graph.traits import without_shape_input
 from autofit.internals import graphs, invoking
-from autofit.splitting.rows import Rows, Split
-from autofit.splitting.rules import RULES, split_for_output, split_from_input, without_shape_inputs
-from autofit.splitting.rules.shape_inputs import REWRITES
+from autofit.splitting.cuts import split_for_output, split_from_input
 
-from .rule_cases import CASES, SHAPE_READERS, calls, indices
-from .rule_checks import assert_close, check_split, cut, draw_heads, every_cut, run
+from .cut_cases import CASES, SHAPE_READERS, calls, indices
+from .cut_checks import assert_close, check_split, cut, draw_heads, every_cut, run
+
+RULES = {name for name, record in TABLE.items() if record.cut}
+REWRITES = {name for name, record in TABLE.items() if record.without_shape_input}
 
 
 def offered_splits(node):
@@ -45,7 +49,7 @@ def test_parts_equal_the_whole(case):
 def test_dropping_shape_inputs_changes_nothing(case):
     node, arrays = case.node(), case.draw()
     heads = draw_heads(node, np.random.RandomState(1))
-    op, inputs = without_shape_inputs(node)
+    op, inputs = without_shape_input(node)
     assert len(inputs) < len(node.inputs) and inputs == node.inputs[: len(inputs)]
     with case.semantics():
         (expected,), gradients = run(node, node.op, arrays, heads)
@@ -57,8 +61,8 @@ def test_dropping_shape_inputs_changes_nothing(case):
 
 
 def test_every_rule_and_rewrite_has_a_case():
-    assert {case.op.name for case in CASES} == set(RULES)
-    assert {case.op.name for case in SHAPE_READERS} == set(REWRITES)
+    assert {case.op.name for case in CASES} == RULES
+    assert {case.op.name for case in SHAPE_READERS} == REWRITES
 
 
 def test_names_are_those_that_calls_and_symbols_report():
@@ -91,7 +95,15 @@ COUPLED = [
     (calls("max", X, axis=1, exclude=True), 0, 0),
     (calls("repeat", X, repeats=2), 0, 1),
     (calls("mean", indices(9, 4, 4, dtype="int32"), axis=0), 0, 0),
-    (calls("sum", X, axis="(1L,)"), 0, 0),
+    (calls("Dropout", X, axes=1), 0, 1),
+    (calls("_contrib_BatchNormWithReLU", X, *STATISTICS), 0, 0),
+    (calls("_np_cumsum", X), 0, 0),
+    (calls("_np_cumsum _npi_diff _npi_flip _npi_var _npi_std", X, axis=1), 0, 1),
+    (calls("_np_roll", X, shift=1), 0, 0),
+    (calls("_np_dot", X, X), 1, 1),
+    (calls("_npi_einsum", X, X, num_args=2, subscripts="bij,bjk->bik"), 0, 2),
+    (calls("_npi_einsum", X, num_args=1, subscripts="iij->ij"), 0, 0),
+    (calls("_npi_tril _np_trace", (4, 4)), 0, 0),
     (calls("Dropout", X, axes=(0,)), 0, 0),
     (calls("LeakyReLU", X, act_type="rrelu"), 0, 0),
     (calls("LeakyReLU", X, (4,), act_type="prelu"), 0, 1),
@@ -192,7 +204,7 @@ def test_other_sparse_arrays_stay_whole():
     assert split_from_input(with_stype(node_of("dot", square, square), 2, "csr"), 0, rows) is None
     assert split_for_output(with_stype(node_of("dot", square, square, transpose_a=True), 0, "csr"), 0, rows) is None
     assert split_from_input(with_stype(node_of("dot", square, square), 1, "row_sparse"), 0, rows)
-    assert without_shape_inputs(with_stype(node_of("zeros_like", square), 1, "csr")) is None
+    assert without_shape_input(with_stype(node_of("zeros_like", square), 1, "csr")) is None
 
 
 @pytest.mark.parametrize(
@@ -203,10 +215,10 @@ def test_other_sparse_arrays_stay_whole():
     ids=str,
 )
 def test_no_rewrite_where_none_is_needed_or_exact(case):
-    assert without_shape_inputs(case.node()) is None
+    assert without_shape_input(case.node()) is None
 
 
 def test_a_rewritten_constant_stays_on_its_device():
     node = node_of("ones_like", X)
     node.outputs[0].spec = node.outputs[0].spec._replace(device="cpu(1)")
-    assert invoking.invoke(*without_shape_inputs(node))[0].context == mx.cpu(1)
+    assert invoking.invoke(*without_shape_input(node))[0].context == mx.cpu(1)

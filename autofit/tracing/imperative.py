@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
 
 import mxnet as mx
@@ -12,11 +11,12 @@ from mxnet.ndarray import NDArray
 
 from ..graph import traits
 from ..graph.nodes import Operator, Spec
+from ..graph.operators import record_of
+from ..graph.operators.record import Effect
 from ..internals import graphs, invoking, native
 from ..internals.arrays import spec_of
 from ..internals.hooks import Original
 from .deferred import Alias, Cell, alias_of, become_deferred
-from .snapshots import plan_key
 from .tape import LARGE, State, Tensor
 from .templates import outputs_of
 from .threads import thread
@@ -24,7 +24,7 @@ from .threads import thread
 if TYPE_CHECKING:
     from .tracer import Tracer
 
-_GROWS = re.compile(r"one_hot|broadcast_\w+|tile|repeat|(batch_)?dot")  # may make much of little
+_TRACEABLE = (Effect.PURE, Effect.MASKS, Effect.DROPS_INSIDE)
 _METHODS = ("Cast", "slice")  # a deferred array notes these by itself, so no log has them
 
 
@@ -33,18 +33,18 @@ class _Known(NamedTuple):
     shaping: Operator  # the same for all that differ only in a number
     key: int
     written: slice
-    is_barrier: bool
+    effects: tuple[Effect, Effect]  # in prediction, and in training
 
 
 @functools.lru_cache(maxsize=4096)
 def _known(handle: int, keys: tuple[str, ...], values: tuple[str, ...]) -> _Known:
     op = Operator(invoking.operator_name(handle), dict(zip(keys, values)))
-    shaping = op
-    if "scalar" in op.attrs and op.attrs["scalar"] != "1":
-        shaping = _known(handle, keys, tuple("1" if key == "scalar" else each for key, each in zip(keys, values))).op
-    written = traits.written_inputs(op)
-    is_barrier = traits.is_opaque(op) or (written != slice(0) and op.name not in traits.BATCHNORMS)
-    return _Known(op, shaping, hash(plan_key(op)), written, is_barrier)
+    record, opened = record_of(op), traits.without_numbers(op).attrs
+    # Whether a scalar is an integer may decide the result's type.
+    ones = tuple(text if opened[key] == text or key == "is_int" else "1" for key, text in zip(keys, values))
+    shaping = op if ones == values else _known(handle, keys, ones).op
+    effects = traits.effect(op, False), traits.effect(op, True)
+    return _Known(op, shaping, hash(traits.plan_key(op)), record.writes, effects)
 
 
 def _device_of(op: Operator, arrays: Sequence[NDArray], out: Any) -> str | None:
@@ -56,9 +56,10 @@ def invoke(
     tracer: Tracer, original: Original, handle: int, arrays: Any, keys: Any, values: Any, out: Any, *flags: bool
 ) -> Any:
     known = _known(handle, tuple(keys), tuple(map(str, values)))
+    effect = known.effects[mx.autograd.is_training()]
     if (
         out is None
-        and not known.is_barrier
+        and (effect in _TRACEABLE or effect is Effect.SAMPLES)
         and known.op.name not in _METHODS
         and tracer.goes_straight(known.key, arrays)
     ):
@@ -68,10 +69,10 @@ def invoke(
     def at_once(*given: NDArray, out: Any = out) -> Any:
         return original(handle, given, keys, values, out, *flags)
 
-    training = mx.autograd.is_training()
-    is_barrier = known.is_barrier or traits.samples(known.op, training)
     is_of_the_step = is_deferred or (out is None and _reads_a_large_result(tracer, arrays))
-    if not is_barrier and (is_of_the_step or (out is None and thread.is_open and _joins(tracer, known.op, arrays))):
+    if effect in _TRACEABLE and (
+        is_of_the_step or (out is None and thread.is_open and _joins(tracer, known.op, arrays))
+    ):
         inputs = list(map(tracer.input_of, arrays))
         given = tuple([each.spec for each in inputs])
         specs = list(given) if known.op.name == "_copyto" else outputs_of(known.shaping, given, mx.util.is_np_shape())
@@ -81,15 +82,17 @@ def invoke(
             if is_of_the_step or mx.autograd.is_recording() or specs[0].nbytes >= LARGE:
                 made = tracer.named(tracer.note_tensors(known.op, inputs, specs, known.key), flags[0])
                 return made if len(made) > 1 or any(flags[1:]) else made[0]
-    if traits.is_random(known.op, training) or known.is_barrier:
-        tracer.engine.before_draw(None if known.is_barrier else _device_of(known.op, arrays, out))
-    # A custom operator may keep state in any real array, but a step's own values are only its data.
-    state = [array for array in arrays[known.written] if known.op.name != "Custom" or alias_of(array) is None]
+    if effect not in (Effect.PURE, Effect.WRITES):
+        tracer.engine.before_draw(None if effect is Effect.UNKNOWN else _device_of(known.op, arrays, out))
+    # An unknown operator may keep state in any real array, but a step's own values are only its data.
+    state = [array for array in arrays[known.written] if effect is not Effect.UNKNOWN or alias_of(array) is None]
     targets = [*state, *([out] if isinstance(out, NDArray) else out or ())]
     if targets:
         tracer.before_write([array.handle.value for array in targets])
     if is_deferred and out is None:
         return tracer.barrier(known.op.name, at_once, arrays)
+    if is_deferred and effect is Effect.WRITES:  # no gradient passes, so the step's graph is not left here
+        return at_once(*(array.detach() if alias_of(array) and array is not out else array for array in arrays))
     return at_once(*arrays)
 
 
@@ -103,7 +106,7 @@ def _joins(tracer: Tracer, op: Operator, arrays: Sequence[NDArray]) -> bool:
     """Whether an operator on real arrays belongs to the step: it passes a gradient, or may be large."""
     if mx.autograd.is_recording() and any(native.graph_node(array).address for array in arrays):
         return any(tracer.tape.param_of(array) is not None or graphs.takes_gradient(array) for array in arrays)
-    return bool(arrays and _GROWS.fullmatch(op.name)) and sum(math.prod(array.shape) for array in arrays) * 16 < LARGE
+    return bool(arrays and record_of(op).grows) and sum(math.prod(array.shape) for array in arrays) * 16 < LARGE
 
 
 def _assign(

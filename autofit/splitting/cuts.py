@@ -1,28 +1,20 @@
-"""How each operator runs on part of the rows. An operator with no rule runs whole, which is never wrong.
+"""Asks an operator's rule how it runs on part of the rows, and checks what every rule must keep to.
 
 A Split promises values and gradients for any unequal parts, down to one row: the parts' outputs join to the whole
 result, the gradients of cut inputs join, and those of uncut inputs add up. So a rule in doubt gives None.
+
 Live BatchNorm and dropout's masks are the exceptions: their rules say where the rows lie, and leave the rest to
 the caller.
 """
 
 from __future__ import annotations
 
-from ...graph.nodes import Node
-from ..rows import Rows, Split
-from . import elementwise, indexing, layers, products, reductions, shapes
-from .attributes import UnreadableAttribute
-from .axes import Rule, value_at
-from .shape_inputs import without_shape_inputs
-
-__all__ = ["RULES", "split_for_output", "split_from_input", "without_shape_inputs"]
-
-RULES: dict[str, Rule] = {
-    name: rule
-    for family in (elementwise, shapes, indexing, reductions, products, layers)
-    for names, rule in family.RULES.items()
-    for name in names.split()
-}
+from ..graph import traits
+from ..graph.attributes import UnreadableAttribute
+from ..graph.nodes import Node
+from ..graph.operators import record_of
+from ..graph.operators.cutting import value_at
+from ..graph.rows import Rows, Split
 
 
 def split_from_input(node: Node, position: int, rows: Rows) -> Split | None:
@@ -36,7 +28,7 @@ def split_for_output(node: Node, position: int, rows: Rows) -> Split | None:
 
 
 def _split(node: Node, at: int, rows: Rows) -> Split | None:
-    rule, values = RULES.get(node.op.name), (*node.inputs, *node.outputs)
+    rule, values = record_of(node.op).cut if traits.may_be_cut(node) else None, (*node.inputs, *node.outputs)
     # Attributes give 0 meanings of its own, so an empty array's shape cannot be spelled out.
     if rule is None or not _factors(node, at, rows) or any(0 in value.shape for value in values):
         return None
@@ -65,4 +57,4 @@ def _can_cut(node: Node, at: int, rows: Rows) -> bool:
         return True
     if (stype, at, rows.axis, rows.outer) != ("csr", 0, 0, 1):
         return False
-    return node.op.name in ("dot", "FullyConnected")
+    return record_of(node.op).reads_sparse(node.op)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Callable, NamedTuple, Sequence
 
-from ..graph.nodes import Node, Operator, Shape, Spec
+from .nodes import Node, Operator, Shape, Spec
 
 
 class Rows(NamedTuple):

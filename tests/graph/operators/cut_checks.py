@@ -4,8 +4,8 @@ import mxnet as mx
 import numpy as np
 
 from autofit.graph import traits
+from autofit.graph.rows import Rows
 from autofit.internals.invoking import invoke
-from autofit.splitting.rows import Rows
 
 
 def every_cut(shape):

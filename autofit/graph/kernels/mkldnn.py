@@ -7,30 +7,24 @@ of layout is a copy. The rules follow `src/operator/nn/mkldnn`.
 from __future__ import annotations
 
 import math
-from typing import Sequence
+from typing import Callable, NamedTuple, Sequence
 
 from ...sizes import KIB
 from ..nodes import Node
 from .backend import Backend
 from .calls import BLOCKS_FIRST, PLAIN, Array, Backward, Cost, unless_in
-from .convolutions import CONVOLUTIONS, kernels
-from .operators import RESHAPES
+from .convolutions import kernels
 
 FOR_KERNELS = 400 * KIB  # generated code
 _FOR_EACH_CONVOLUTION = {8: (64 * KIB, 126 * KIB), 16: (190 * KIB, 0)}  # forward and backward, by instruction set
-_KEEP_LAYOUT = {"Activation", "BatchNorm", "Pooling", "elemwise_add", "add_n", "LeakyReLU", "LRN", "_copy", "_moments"}
 
 
-def _runs(node: Node) -> bool:
-    return bool(node.inputs) and node.inputs[0].spec.dtype == "float32"
+class Primitive(NamedTuple):
+    """How MKLDNN runs an operator in float32. A cost of None leaves that pass to MXNet's own kernel."""
 
-
-def _keeps_layout(node: Node) -> bool:
-    return node.op.name in _KEEP_LAYOUT and node.op.attrs.get("act_type") not in ("prelu", "selu", "rrelu")
-
-
-def may_be_in_blocks(node: Node) -> bool:
-    return len(node.outputs[0].shape) > 2 and (node.op.name in (*CONVOLUTIONS, "Concat") or _keeps_layout(node))
+    forward: Callable[[Node, Sequence[Array], Backend, bool], Cost | None]  # the flag is for training
+    backward: Callable[[Backward, Backend], Cost | None] = lambda *_: None
+    may_give_blocks: bool = False
 
 
 def _joined_layout(node: Node, inputs: Sequence[Array]) -> int:
@@ -66,25 +60,6 @@ def _packed_for_data(node: Node) -> int:
     return 4 * min(max(channels, 128), 384) * min(math.prod(pixels), 10_000)
 
 
-def forward(node: Node, inputs: Sequence[Array], backend: Backend, training: bool) -> Cost | None:
-    """None for an operator that MKLDNN does not run."""
-    name = node.op.name
-    if not _runs(node):
-        return None
-    if name in CONVOLUTIONS:
-        return _convolution(node, inputs, backend, training)
-    if _keeps_layout(node):
-        has_indices = training and name == "Pooling" and node.op.get("pool_type", "max") == "max"
-        return Cost(inputs[0].layout, hidden=node.outputs[0].nbytes if has_indices or name == "LRN" else 0)
-    if name == "FullyConnected":
-        return Cost(reordered=unless_in(PLAIN, inputs[0]), temporary=_packed(node))
-    if name in ("transpose", "slice") and len(node.inputs[0].shape) <= 4:
-        return Cost()
-    if name in RESHAPES:
-        return Cost(workspace=unless_in(PLAIN, inputs[0]))
-    return Cost(_joined_layout(node, inputs)) if name == "Concat" else None
-
-
 def _convolution_backward(call: Backward, backend: Backend) -> Cost:
     (data, weight, *_), gradient = call.inputs, call.gradient
     _, for_data, for_weights = kernels(call.node, backend)
@@ -102,34 +77,63 @@ def _convolution_backward(call: Backward, backend: Backend) -> Cost:
     return Cost(for_data.source, reordered, temporary=packed, cached=code + for_data.cached + for_weights.cached)
 
 
-def backward(call: Backward, backend: Backend) -> Cost | None:
-    node, name, data, gradient = call.node, call.node.op.name, call.inputs[0], call.gradient
-    if not _runs(node):
-        return None
-    if name in CONVOLUTIONS:
-        return _convolution_backward(call, backend)
-    if name == "FullyConnected":
-        added = sum(call.inputs[at].nbytes for at in call.added)
-        return Cost(reordered=unless_in(PLAIN, data) + added, temporary=_packed(node))
-    if name in RESHAPES:
-        return Cost(workspace=unless_in(PLAIN, gradient))
-    if name == "Concat":
+def _in_the_same_layout(node: Node, inputs: Sequence[Array], backend: Backend, training: bool) -> Cost:
+    return Cost(inputs[0].layout)
+
+
+def _in_the_datas_layout(call: Backward, backend: Backend, block: int | None = None) -> Cost:
+    data = call.inputs[0]
+    block = data.layout or call.gradient.layout if block is None else block
+    return Cost(block, unless_in(block, call.gradient, data) + (0 in call.added) * data.nbytes)
+
+
+def _activation_backward(call: Backward, backend: Backend) -> Cost:
+    data, layout = call.inputs[0], call.gradient.layout
+    return Cost(layout, unless_in(layout, data) + (call.in_place or 0 in call.added) * data.nbytes)
+
+
+def _pooling(node: Node, inputs: Sequence[Array], backend: Backend, training: bool) -> Cost:
+    has_indices = training and node.op.get("pool_type", "max") == "max"
+    return Cost(inputs[0].layout, hidden=has_indices * node.outputs[0].nbytes)
+
+
+def _pooling_backward(call: Backward, backend: Backend) -> Cost:
+    if call.node.op.get("pool_type") == "avg" and not call.gradient.layout:
         return Cost()
-    if name in ("softmax", "log_softmax") and call.in_place and len(node.inputs) == 1:  # it cannot work in place
-        return Cost(reordered=data.nbytes, temporary=data.nbytes)
-    if name == "_moments":
-        return Cost(data.layout, temporary=data.nbytes)
-    if not _keeps_layout(node):
-        return None
-    if name in ("Activation", "LeakyReLU"):
-        return Cost(
-            gradient.layout, unless_in(gradient.layout, data) + (call.in_place or 0 in call.added) * data.nbytes
-        )
-    if name == "Pooling" and node.op.get("pool_type") == "avg" and not gradient.layout:
-        return Cost()
-    block = data.layout if name == "Pooling" else data.layout or gradient.layout
-    return Cost(
-        block,
-        unless_in(block, gradient, data) + (0 in call.added) * data.nbytes,
-        temporary=data.nbytes if name == "LRN" else 0,
-    )
+    return _in_the_datas_layout(call, backend, call.inputs[0].layout)
+
+
+def _product_backward(call: Backward, backend: Backend) -> Cost:
+    added = sum(call.inputs[at].nbytes for at in call.added)
+    return Cost(reordered=unless_in(PLAIN, call.inputs[0]) + added, temporary=_packed(call.node))
+
+
+def _softmax_backward(call: Backward, backend: Backend) -> Cost | None:
+    """It cannot work in place."""
+    nbytes = call.inputs[0].nbytes
+    return Cost(reordered=nbytes, temporary=nbytes) if call.in_place and len(call.inputs) == 1 else None
+
+
+CONVOLUTION = Primitive(_convolution, _convolution_backward, True)
+IN_ANY_LAYOUT = Primitive(_in_the_same_layout, _in_the_datas_layout, True)
+ACTIVATION = Primitive(_in_the_same_layout, _activation_backward, True)
+POOLING = Primitive(_pooling, _pooling_backward, True)
+LRN = Primitive(
+    lambda node, inputs, *_: Cost(inputs[0].layout, hidden=node.outputs[0].nbytes),
+    lambda call, backend: _in_the_datas_layout(call, backend)._replace(temporary=call.inputs[0].nbytes),
+    True,
+)
+MOMENTS = Primitive(
+    _in_the_same_layout, lambda call, _: Cost(call.inputs[0].layout, temporary=call.inputs[0].nbytes), True
+)
+CONCAT = Primitive(lambda node, inputs, *_: Cost(_joined_layout(node, inputs)), lambda *_: Cost(), True)
+PRODUCT = Primitive(
+    lambda node, inputs, *_: Cost(reordered=unless_in(PLAIN, inputs[0]), temporary=_packed(node)), _product_backward
+)
+REORDER = Primitive(lambda node, *_: Cost() if len(node.inputs[0].shape) <= 4 else None)
+RESHAPE = Primitive(
+    lambda node, inputs, *_: Cost(workspace=unless_in(PLAIN, inputs[0])),
+    lambda call, _: Cost(workspace=unless_in(PLAIN, call.gradient)),
+)
+COPY = Primitive(_in_the_same_layout, RESHAPE.backward, True)
+SOFTMAX = Primitive(lambda *_: None, _softmax_backward)

@@ -1,0 +1,1 @@
+"""What the kernels of MXNet, MKLDNN and cuDNN take beside their inputs and outputs. Operators' records name these."""

@@ -1,0 +1,18 @@
+"""autofit's own operators, which the tracer and the rewrites put into graphs."""
+
+from __future__ import annotations
+
+from ..kernels import mkldnn
+from .record import INPUTS, NONE, Record
+
+ALIAS = "_alias"  # an array, as the block that it was given to sees it
+STATISTICS = "_statistics"  # shows a mean and an inverse deviation to the running statistics
+MOMENTS = "_moments"  # each channel's mean and mean square, in float64
+COEFFICIENTS = "_coefficients"  # from those, gamma and beta: the inputs with which a frozen BatchNorm does the same
+
+RECORDS = {
+    ALIAS: Record(),
+    STATISTICS: Record(gradient=NONE),
+    MOMENTS: Record(saves=INPUTS, mkldnn=mkldnn.MOMENTS),
+    COEFFICIENTS: Record(saves=INPUTS),
+}
