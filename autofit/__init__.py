@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .standalone import recompute, verify
     from .trainer import Trainer, attach
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AutofitError",
     "AutofitWarning",

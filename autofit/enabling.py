@@ -24,11 +24,6 @@ from .stepping.reporting import logger
 
 _MOST_NETS_NAMED = 8
 _KEEPS_ITS_OPTIONS = "the script fits a Trainer by itself. That one keeps its own options, not the flags."
-_NO_NET = (
-    "found no net for a Trainer: while recording, the script called no block that holds its parameters. That training "
-    "is not fitted, and the budget does not hold for it. Put the computation into a gluon.Block and call net(x), not "
-    "net.forward(x)."
-)
 _MODULE_API = (
     "the script uses the Module API, which is not fitted, and the budget does not hold for it. Load its symbol into a "
     "gluon.SymbolBlock to have it fitted."
@@ -171,7 +166,7 @@ class NetFinder:
         elif trainer not in self._trainers:  # a copy, which is made without `__init__`
             self._note(trainer)
         elif not (memberships := trainer.autofit_shares.active()):
-            self._warn(_NO_NET)
+            self._session.engine.finish_gradients()  # of parameters that the script uses without their block
         for membership in memberships:
             membership.before_update(batch_size)
         yield

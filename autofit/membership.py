@@ -94,7 +94,7 @@ class Membership:
             casts.forget_casts()
             if fitting.training_calls == self._calls_at_last_step[0] and engine.calls != self._calls_at_last_step[1]:
                 engine.context.reporter.warn(
-                    ("unfitted step", id(fitting)),
+                    ("unfitted step", fitting.serial),
                     "This step follows no call of the net itself, so micro_batch and batch_axis did not apply, and "
                     "only the blocks that were called were fitted. Call net(x), not net.forward(x).",
                 )

@@ -33,7 +33,7 @@ class Session:
     def __init__(self) -> None:
         self.coverage = Coverage()
         self.context = Context(Tape(), self.coverage)
-        self.engine = Engine(self.context, self.coverage.covers)
+        self.engine = Engine(self.context, self.coverage)
         self.tracer = Tracer(self.context.tape, self.engine)
         self.finder: Any = None  # of plain trainers' nets, while `autofit.enable` is on
         self.guests = 0  # calls of `apart` that need the patches
@@ -145,7 +145,7 @@ def apart(net: Block) -> Iterator[tuple[Tracer, Context, Fitting]]:
     coverage.note_nets()
     context = Context(Tape(), coverage)
     context.reporter = _Silent()
-    engine, record = Engine(context, coverage.covers), recovery.record
+    engine, record = Engine(context, coverage), recovery.record
     with _lock:
         session = current()
         session.guests += 1

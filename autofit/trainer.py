@@ -114,7 +114,7 @@ class Trainer(_Fitted):
         memory_limit: The most that training may hold on each device, in bytes or as text such as "6GiB".
         micro_batch: A fixed size, in place of the search.
         batch_axis: One axis for all inputs of the net, or one for each, with None for an input that is not split.
-        batchnorm: With live BatchNorm, "auto" splits last and warns, "exact" never splits, "per_micro_batch" just does.
+        batchnorm: With live BatchNorm, "auto" and "exact" keep it exact, and "per_micro_batch" splits it.
         recompute: Whether activations are recomputed in backward: "auto", True or False.
         remember: Whether measurements are kept in the user's cache folder for later runs.
         measure_peaks: Whether `profile` gets each step's measured peak. This slows training.

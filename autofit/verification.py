@@ -90,8 +90,8 @@ def _copied(each: Any) -> Any:
     values = each.asnumpy()
     with untraced(), mx.autograd.pause():
         if isinstance(each, mx.np.ndarray):
-            return mx.np.array(values, values.dtype, each.context)
-        return mx.nd.array(values, each.context, values.dtype) if each.stype == "default" else each.copy()
+            return mx.np.array(values, values.dtype, each.ctx)
+        return mx.nd.array(values, each.ctx, values.dtype) if each.stype == "default" else each.copy()
 
 
 @contextlib.contextmanager

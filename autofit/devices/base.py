@@ -47,6 +47,10 @@ class Device(ABC):
         return self.room()
 
     @abstractmethod
+    def in_use(self) -> int:
+        """Bytes, for comparison with an earlier reading only. Asked at every step, so it must be cheap."""
+
+    @abstractmethod
     def grants(self, nbytes: int) -> bool:
         """False if the device would refuse this much more now. Asked at every step, so it must be cheap."""
 

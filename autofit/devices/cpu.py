@@ -9,6 +9,7 @@ import platform
 import resource
 import threading
 import time
+from functools import cached_property
 from pathlib import Path
 from typing import Iterator
 
@@ -133,6 +134,13 @@ class Cpu(Device):
         if address_space < _SCARCE_ADDRESS_SPACE:
             _spare_address_space()
         return max(0, min(psutil.virtual_memory().available, *cgroups, address_space))
+
+    @cached_property
+    def _heap(self) -> _HeapMeter:
+        return _HeapMeter()
+
+    def in_use(self) -> int:
+        return self._heap.now()
 
     def grants(self, nbytes: int) -> bool:
         """Asks the allocator that MXNet uses. No page is touched, and a refusal here damages nothing."""

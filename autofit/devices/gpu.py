@@ -147,6 +147,9 @@ class Gpu(Device):
             last = self._last_look = _Look(free, self.room())
         return last.room
 
+    def in_use(self) -> int:
+        return self._pool.held() if self._pool is not None else -self._memory().free
+
     def grants(self, nbytes: int) -> bool:
         """Idle blocks read as taken, and emptying the pool at every step would undo its purpose.
 

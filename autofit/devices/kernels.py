@@ -47,6 +47,6 @@ class KernelCache:
             row = mx.nd.zeros(_CAPACITY, mx.cpu())
             with mx.engine.bulk(_AT_ONCE):  # to wake the engine's thread takes longer than one of these
                 for width in range(1, _CAPACITY + 1):
-                    (made,) = invoke(_FILLER, [reshaped(row, (1, 1, 1, width))])
+                    (made,) = invoke(_FILLER, [reshaped(row[:width], (1, 1, 1, width))])
                     if width % _AT_ONCE == 0:
                         made.wait_to_read()

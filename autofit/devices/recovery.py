@@ -142,7 +142,8 @@ def refuse_if_spoiled() -> None:
         )
 
 
-def _answer(count_before: int) -> None:
+def answer(count_before: int) -> None:
+    """The caller takes on the failures since that count."""
     if record.count != count_before:
         record.is_doubted |= len(record.callers) > 1
         record.handled += record.count - count_before
@@ -160,14 +161,14 @@ def attempt() -> Iterator[None]:
             wait()  # the error may be the mere consequence of a failure that is still pending
         if isinstance(error, Exception):
             translate(error)
-        _answer(before)
+        answer(before)
         if isinstance(error, AutofitError) and record.count == before:
             raise
         if isinstance(error, MemoryError) or (isinstance(error, Exception) and record.count != before):
             raise (error if isinstance(error, AllocationFailed) else AllocationFailed(error)) from error.__cause__
         raise
     if record.count != before:
-        _answer(before)
+        answer(before)
         raise AllocationFailed("another thread saw it")
 
 

@@ -12,12 +12,14 @@ from ..graph.graph import Entry, Graph
 from ..graph.memory import Backend
 from ..graph.nodes import inputs_of
 from ..internals.native import GENERATOR_BYTES
+from ..options import Options
 from ..planning import costs
 from ..planning.plan import Plan
 from ..planning.planner import Planner, Request
 from ..planning.program import Program, Setting
 from ..planning.scheduling import schedule
 from ..planning.strategies import Whole
+from ..planning.validation import validate
 from ..sizes import format_size
 from ..splitting.assignment import assign_rows
 from ..splitting.rewrites import simplified
@@ -70,8 +72,6 @@ def _strategy(program: Program) -> str:
     is_parted = any(stage.sizes for stage in program.stages)
     if program.is_layer_by_layer:
         return "layer by layer"
-    if program.splits_batchnorm:
-        return "BatchNorm split"
     return " and ".join(["micro-batches"] * is_parted + ["checkpoints"] * program.recomputes) or "whole"
 
 
@@ -95,14 +95,15 @@ def plan_within(
             Setting(with_confined_workspace(backend, budget.room)), budget.room, recompute=is_asked or "auto"
         )
         program = Planner(graph, assignment, request).choose()
-        return program, program.need - (limit - budget.taken - budget.fixed_margin)
+        return program, program.need - budget.free
 
     (program, excess), state = leanest_or_best(budget), 0
     if excess > 0 and max(excess, budget.standing.update - budget.room) < budget.standing.optimizer:
         state, budget = budget.standing.optimizer, budget._replace(standing=budget.standing._replace(optimizer=0))
         program, excess = leanest_or_best(budget)
     if excess > 0:
-        raise explanations.nothing_fits(program, budget, rows, "")
+        raise explanations.nothing_fits(program, budget, rows, explanations.other_remedy(Options(splits=True), graph))
+    validate(program, budget.free)
 
     whole = schedule(graph, [Whole(graph.nodes)], replace(program.setting, offloaded=frozenset())).need
     reason = explanations.reason(program, whole, budget, False, is_asked, False, False)
@@ -114,7 +115,6 @@ def plan_within(
         reason + "; the optimizer's state is offloaded" * bool(state),
         stages=tuple(explanations.stages_of(program)),
         largest_whole=explanations.largest_whole(program),
-        is_exact=not program.splits_batchnorm,
         strategy=_strategy(program),
         slowdown=(program.demand.cost + costs.of_moving(2 * state, backend)) / costs.of_plain_gluon(graph, backend),
         moved=program.demand.moved + 2 * state,

@@ -14,6 +14,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..graph.nodes import Node, Operator, Spec
+from ..graph.operators.own import BACKWARD_TRAINS
 from ..internals.arrays import set_values, spec_of, zeros
 from ..internals.graphs import detached
 from ..internals.invoking import invoke
@@ -49,13 +50,16 @@ class Statistics:
         self._unread: dict[Spec, list[NDArray]] = {}  # running statistics for the operator to move, not the real ones
 
     def normalise(
-        self, node: Node, op: Operator, start: int, x: NDArray, gamma: NDArray, beta: NDArray
+        self, node: Node, op: Operator, start: int, x: NDArray, gamma: NDArray, beta: NDArray, *running: NDArray
     ) -> list[NDArray]:
-        """BatchNorm's three outputs."""
+        """BatchNorm's three outputs. Only a pass in predict mode reads the `running` statistics."""
         if (spec := spec_of(gamma)) not in self._unread:
             with mx.autograd.pause():
                 self._unread[spec] = [zeros(spec), zeros(spec)]
         unread = list(map(detached, self._unread[spec]))  # a backward pass clears the nodes that it has read
+        if BACKWARD_TRAINS in op.attrs:
+            with mx.autograd.pause():
+                unread = [each.copy() for each in running]
         outputs = invoke(op.with_attrs(output_mean_var=True), [x, gamma, beta, *unread])
         seen = _Seen(math.prod(node.inputs[0].shape) // math.prod(spec.shape), *map(detached, outputs[1:]))
         self._seen.setdefault(node.origin, {})[start] = seen
@@ -97,12 +101,12 @@ class Statistics:
             for array in (*running, *(each for seen in self._seen[origin].values() for each in seen[1:]))
         ]
         is_spread = len({spec_of(running[0]).device for _, _, *running in moving}) > 1
-        values = iter(_read([each.as_in_context(arrays[0].context) for each in arrays] if is_spread else arrays))
+        values = iter(_read([each.as_in_context(arrays[0].ctx) for each in arrays] if is_spread else arrays))
         latest: dict[int, tuple[NDArray, np.ndarray]] = {}
         for origin, op, *running in moving:
             before, counts = [next(values), next(values)], [seen.count for seen in self._seen[origin].values()]
             means, inverses = np.stack([[next(values), next(values)] for _ in counts], axis=1)
-            device, total = str(running[0].context), math.fsum(counts)
+            device, total = str(running[0].ctx), math.fsum(counts)
             shares = np.divide(counts, total)
             mean = shares @ means
             with np.errstate(divide="ignore"):  # an overflow, which plain Gluon passes on in silence too
@@ -121,10 +125,11 @@ def apply(updates: Sequence[tuple[NDArray, np.ndarray]]) -> None:
         set_values(array, values.reshape(array.shape))
 
 
-def coefficients(op: Operator, moments: NDArray, gamma: NDArray, beta: NDArray) -> list[NDArray]:
+def coefficients(op: Operator, moments: NDArray, gamma: NDArray, beta: NDArray, *running: NDArray) -> list[NDArray]:
     """Gamma, beta, mean and variance for a frozen BatchNorm, which passes no gradient to the last two.
 
     So the first two carry it: they equal the real gamma and beta, and change with the statistics as the output would.
+    With `running` statistics, forward has used those, and MXNet's backward pass takes them for the batch's own.
     """
     dtype, eps = gamma.dtype, op.get("eps")
     if op.get("fix_gamma") and gamma.context.device_type == "gpu":  # as the operator does there
@@ -133,6 +138,10 @@ def coefficients(op: Operator, moments: NDArray, gamma: NDArray, beta: NDArray) 
     mean, square = moments[0], moments[1]
     variance = mx.nd.relu(square - mean * mean)
     fixed_mean, fixed_variance = mean.detach(), variance.detach()
+    if running:
+        fixed_mean, fixed_variance = (each.astype("float64") for each in running)
+        spread = square - 2 * fixed_mean * mean
+        mean, variance = fixed_mean + (mean - mean.detach()), fixed_variance + (spread - spread.detach())
     scale = mx.nd.rsqrt(variance + eps) * (0 * gamma + 1 if op.get("fix_gamma") else gamma).astype("float64")
     made = scale * mx.nd.sqrt(fixed_variance + eps), beta.astype("float64") - scale * (mean - fixed_mean)
     return [each.astype(dtype) for each in (*made, fixed_mean, fixed_variance)]

@@ -75,13 +75,18 @@ class Run:
     places: list[Stored] = field(default_factory=list)
     is_forward_only: bool = False
     may_queue: bool = False  # a part while the one before it runs
+    has_left_the_plan: bool = False  # MXNet's own backward pass has begun, and cannot run again
+    restore: Callable[[], None] | None = None  # the state that operators move by themselves
 
     def has_overwritten(self) -> bool:
         """Whether a second try would lack something."""
-        return self.sums.has_overwritten or any(call.result and call.result.is_spent for call in self.snapshot.calls)
+        is_spent = any(call.result and call.result.is_spent for call in self.snapshot.calls)
+        return self.sums.has_overwritten or self.has_left_the_plan or is_spent
 
     def discard(self) -> None:
         self.statistics, self.masks, self.results = batchnorm.Statistics(), {}, {}
+        if self.restore is not None:
+            self.restore()
 
 
 class Machine:
@@ -259,7 +264,7 @@ class Machine:
         if name == COEFFICIENTS:
             return batchnorm.coefficients(op, *inputs)
         if name == "BatchNorm" and traits.is_live_batchnorm(op, node.training):
-            return run.statistics.normalise(node, op, self._start, *inputs[:3])
+            return run.statistics.normalise(node, op, self._start, *inputs)
         if traits.drops_out(op, node.training) and (mask := self._mask(step, node)) is not None:
             return invoking.invoke(_MULTIPLY[bool(op.integers("axes"))], [inputs[0], mask])
         return invoking.apply(op, False, inputs, node.outputs[0].spec)
@@ -348,7 +353,7 @@ class Machine:
         for own in () if self._run.is_forward_only else part.program.graph.heads:
             value, rows, weight = part.outputs[own]
             gradient = cast(self.gradients[value].read(span(rows)), own.spec.dtype)
-            machine.gradients[own] = InMemory(own.spec, gradient if weight == 1 else gradient * weight)
+            machine.gradients[own] = Borrowed(own.spec, gradient if weight == 1 else gradient * weight)
         # Backward begins with operators that read these alone.
         self._fences[step].hold_back(each.read() for each in machine.gradients.values())
         cut_up = [(self._stored(value), rows) for value, rows in part.inputs.values()]

@@ -122,6 +122,7 @@ class Spill:
 
     def __init__(self, device: str) -> None:
         self._ctx = context_of(device)
+        self.is_gpus = self._ctx.device_type == "gpu"
         self._idle: dict[Spec, list[NDArray | int]] = collections.defaultdict(list)
         self._file: tempfile._TemporaryFileWrapper[bytes] | None = None
         self.nbytes = 0
@@ -135,7 +136,7 @@ class Spill:
         return InFile(spec, self._file.fileno(), place, lambda: idle.append(place))
 
     def _new_place(self, spec: Spec) -> NDArray | int:
-        if self._ctx.device_type == "gpu":
+        if self.is_gpus:
             place: NDArray | int = allocated(spec._replace(device=f"cpu_pinned({self._ctx.device_id})"))
         else:
             try:

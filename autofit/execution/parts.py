@@ -131,4 +131,4 @@ class Filled(Stored):
 
 
 class Borrowed(InMemory):
-    """An array of the script's, which must not be written to."""
+    """An array of the script's, or some rows of another machine's, which must not be written to."""

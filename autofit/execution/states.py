@@ -46,9 +46,9 @@ class OffloadingUpdater(Updater):
     states_synced: dict[Any, bool]
 
     @staticmethod
-    def take_over(updater: Updater, device: str, names: Mapping[Any, str]) -> None:
+    def take_over(updater: Updater, spill: Spill, device: str, names: Mapping[Any, str]) -> None:
         updater.__class__ = OffloadingUpdater
-        updater.spill, updater.device, updater.names = Spill(device), device, names
+        updater.spill, updater.device, updater.names = spill, device, names
         for index in list(updater.states):
             updater.put_away(index, updater.states[index])
 
@@ -96,7 +96,7 @@ class OffloadingUpdater(Updater):
         def onto_host(original: Callable[..., None]) -> Callable[..., None]:
             def restore(array: NDArray, state: Any) -> None:
                 original(array, state)
-                if array.handle is not None and array.context.device_type == "gpu":
+                if array.handle is not None and array.ctx.device_type == "gpu":
                     moved = array.copyto(mx.cpu())
                     moved.wait_to_read()
                     array.handle, moved.handle = moved.handle, array.handle

@@ -71,6 +71,11 @@ class Node:
     def __repr__(self) -> str:
         return f"{self.op.name}({', '.join(map(repr, self.inputs))})"
 
+    @property
+    def label(self) -> str:
+        """For the user."""
+        return f"{self.op.name} in {self.block}" if self.block else self.op.name
+
     def on(self, inputs: Sequence[Value], specs: Sequence[Spec] | None = None, op: Operator | None = None) -> Node:
         """A node like this one, with outputs of its own."""
         marks = self.recording, self.training, self.block, self.compiled, self.is_view, self.origin

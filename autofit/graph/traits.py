@@ -9,6 +9,7 @@ from .kernels.backend import Backend
 from .kernels.mkldnn import Primitive
 from .nodes import Node, Operator, Value
 from .operators import record_of
+from .operators.own import BACKWARD_TRAINS
 from .operators.record import Effect, Saves
 
 _PRODUCTS_PER_ELEMENT_MOVED = 30  # elementwise operators wait for memory; matrix products do not
@@ -46,7 +47,9 @@ def is_urgent(op: Operator, training: bool) -> bool:
 
 
 def is_live_batchnorm(op: Operator, training: bool) -> bool:
-    return training and record_of(op).has_statistics and not op.get("use_global_stats")
+    """Whether it couples its rows, in either pass."""
+    is_live = training or BACKWARD_TRAINS in op.attrs
+    return is_live and record_of(op).has_statistics and not op.get("use_global_stats")
 
 
 def is_synchronised(op: Operator, training: bool) -> bool:
@@ -87,7 +90,8 @@ def saves_outputs(node: Node) -> bool:
 
 
 def may_be_cut(node: Node) -> bool:
-    return effect(node.op, node.training) in (Effect.PURE, Effect.MASKS, Effect.DROPS_INSIDE)
+    is_by_row = effect(node.op, node.training) in (Effect.PURE, Effect.MASKS, Effect.DROPS_INSIDE)
+    return is_by_row and node.op.get(BACKWARD_TRAINS, True)
 
 
 def without_numbers(op: Operator) -> Operator:

@@ -26,7 +26,7 @@ def spec_of(array: NDArray) -> Spec:
     kind, number = ctypes.c_int(), ctypes.c_int()
     check_call(_LIB.MXNDArrayGetContext(array.handle, ctypes.byref(kind), ctypes.byref(number)))
     if (key := (kind.value, number.value)) not in _names:
-        _names[key] = str(array.context)
+        _names[key] = str(array.ctx)
     return Spec(array.shape, np.dtype(array.dtype), _names[key], "default" if type(array) is NDArray else array.stype)
 
 

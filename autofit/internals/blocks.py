@@ -41,6 +41,10 @@ def arrays_on(param: Parameter, ctx: mx.Context) -> tuple[NDArray | None, NDArra
     return param._data[index], None if param._grad is None else param._grad[index]
 
 
+def gradients_of(param: Parameter) -> list[NDArray]:
+    return list(param._grad or ())
+
+
 def allocates_statically(blocks: Iterable[Block]) -> bool:
     return any(isinstance(block, HybridBlock) and dict(block._flags).get("static_alloc") for block in blocks)
 

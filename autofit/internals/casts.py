@@ -32,6 +32,7 @@ from mxnet.symbol import Symbol
 
 from .blocks import drop_compiled
 from .graphs import symbol_json, twin
+from .layouts import variable_offset
 from .native import _GRAPH_ENTRY_OFFSET, graph_node, knows_graph_nodes
 from .patching import patched
 
@@ -144,16 +145,10 @@ def _word(address: int) -> int:
     return ctypes.c_size_t.from_address(address).value
 
 
-@functools.lru_cache(maxsize=None)
-def _variable_offset() -> int:
-    """Of NDArray::Chunk::var, which follows a storage handle, a vector and, in some builds, MKLDNN's memory."""
-    return 72 if mx.runtime.Features().is_enabled("MKLDNN") else 56
-
-
 def _state(array: NDArray) -> tuple[int, int]:
     """The engine's variable for the array's memory, and how often that was written, through whichever view."""
     array.wait_to_read()  # writes are counted as they finish
-    variable = _word(_word(array.handle.value) + _variable_offset())
+    variable = _word(_word(array.handle.value) + variable_offset())
     return variable, _word(variable + ctypes.sizeof(ctypes.c_void_p))
 
 
@@ -166,7 +161,7 @@ def _shared_array(array: NDArray, dtype: Any, cast: Cast) -> NDArray:
     param = _owner(array)
     if param is None or array.dtype != np.float32:
         return cast(array, dtype)
-    copies, key, state = _cache.copies.setdefault(param, {}), (array.context, np.dtype(dtype)), _state(array)
+    copies, key, state = _cache.copies.setdefault(param, {}), (array.ctx, np.dtype(dtype)), _state(array)
     if key in copies and copies[key].state == state:
         use = twin(array)
         later = _LaterUse(use.handle)

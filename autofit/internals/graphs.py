@@ -7,6 +7,7 @@ an operator. Those names are the only way to learn which arrays a backward pass 
 from __future__ import annotations
 
 import ctypes
+import functools
 import json
 from typing import Any, Iterable, Sequence
 
@@ -14,10 +15,21 @@ import mxnet as mx
 from mxnet.base import _LIB, NDArrayHandle, check_call
 from mxnet.ndarray import NDArray, _ndarray_cls
 
+from .interrupts import undoing
 from .native import graph_node, knows_graph_nodes
 
 _mxnet_backward, _mark_variables = _LIB.MXAutogradBackwardEx, _LIB.MXAutogradMarkVariables
 _REQUESTS = {"write": 1, "add": 3}
+
+
+def keeping_modes() -> undoing:
+    """Puts back whether the thread records and trains. `pause` does so only for a flag that it has itself changed."""
+    return undoing(functools.partial(_set_modes, mx.autograd.is_recording(), mx.autograd.is_training()))
+
+
+def _set_modes(is_recording: bool, is_training: bool) -> None:
+    mx.autograd.set_recording(is_recording)
+    mx.autograd.set_training(is_training)
 
 
 def from_handle(handle: int | ctypes.c_void_p) -> NDArray:

@@ -10,7 +10,7 @@ import ctypes
 import functools
 import inspect
 import sys
-from typing import Any, Callable, ContextManager, Iterable, Iterator, NamedTuple, Protocol, Sequence
+from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, NamedTuple, Protocol, Sequence
 
 import mxnet as mx
 from mxnet.base import _LIB, check_call
@@ -25,6 +25,7 @@ Original = Callable[..., Any]
 
 _COMPILED = "_call_cached_op"
 _HOROVOD = "horovod.mxnet.mpi_ops"
+_GRAD_REQS = {0: "null", 1: "write", 3: "add"}
 _wait_for_all = _LIB.MXNDArrayWaitAll
 # For each C function that writes to arrays, the argument that is one of them or a list of them. None: it is not told.
 _WRITERS = {
@@ -113,7 +114,10 @@ class Listener(Protocol):
 
     def before_seed(self) -> None: ...
 
-    def before_marking(self) -> None: ...
+    def before_export(self, handle: int) -> None: ...
+
+    def before_marking(self, grad_reqs: Mapping[int, str]) -> None:
+        """By the handles of the gradients."""
 
     def before_waiting(self) -> None: ...
 
@@ -165,6 +169,13 @@ def listening(listener: Listener) -> Iterator[None]:
         listener.backward(_request(*arguments))
         return 0
 
+    def marking(count: int, variables: Any, requests: Any, gradients: Any) -> None:
+        given = (
+            ctypes.cast(requests, ctypes.POINTER(ctypes.c_uint)),
+            ctypes.cast(gradients, ctypes.POINTER(ctypes.c_void_p)),
+        )
+        listener.before_marking({given[1][at]: _GRAD_REQS[given[0][at]] for at in range(count)})
+
     def writing(position: int | None, *arguments: Any) -> None:
         listener.before_write(None if position is None else _handles_in(arguments[position]))
 
@@ -180,9 +191,9 @@ def listening(listener: Listener) -> Iterator[None]:
         (mx.autograd, "mark_variables", _through(listener.mark_variables)),
         (mx.autograd, "_parse_head", lambda _: _parse_head),
         (_LIB, "MXAutogradBackwardEx", lambda _: backward),
-        (_LIB, "MXAutogradMarkVariables", _after(lambda *_: listener.before_marking())),
+        (_LIB, "MXAutogradMarkVariables", _after(marking)),
         (_LIB, "MXNDArrayWaitAll", _after(listener.before_waiting)),
-        (_LIB, "MXNDArrayToDLPack", _after(functools.partial(writing, 0))),
+        (_LIB, "MXNDArrayToDLPack", _after(lambda array, _: listener.before_export(array.value))),
         *((_LIB, name, _after(lambda *_: listener.before_seed())) for name in ("MXRandomSeed", "MXRandomSeedContext")),
         *((_LIB, name, _after(functools.partial(writing, at))) for name, at in _WRITERS.items() if hasattr(_LIB, name)),
     ]
@@ -216,7 +227,7 @@ def before_using_arrays(action: Callable[[Iterable[str] | None], None]) -> Itera
 
     def invoking(handle: int, arrays: Any, keys: Any, values: Any, out: Any, *flags: bool) -> None:
         used = (*arrays, *([out] if isinstance(out, NDArray) else out or ()))
-        action([str(each.context) for each in used if isinstance(each, NDArray)])
+        action([str(each.ctx) for each in used if isinstance(each, NDArray)])
 
     def asking(original: Original, param: Parameter, *args: Any, **options: Any) -> Any:
         action(None)

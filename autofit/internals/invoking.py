@@ -12,6 +12,7 @@ import numpy as np
 from mxnet.base import _LIB, c_str, check_call
 from mxnet.ndarray import NDArray
 from mxnet.ndarray._internal import _imperative_invoke
+from mxnet.ndarray.numpy import _internal as _npi
 from mxnet.symbol._internal import _symbol_creator
 
 from ..graph.nodes import Operator, Shape, Spec
@@ -52,6 +53,11 @@ def invoke(op: Operator, inputs: Sequence[NDArray], out: Any = None) -> list[NDA
     attrs = op.attrs
     made = _imperative_invoke(operator_handle(op.name), inputs, list(attrs), attrs.values(), out, False, *_LIST_FLAG)
     return made if isinstance(made, list) else [made]
+
+
+def copy_into(source: NDArray, target: NDArray) -> NDArray:
+    """As `copyto`, through the patches, but without asking for either's handle."""
+    return (_npi.copyto if isinstance(source, mx.np.ndarray) else mx.nd._internal._copyto)(source, out=target)
 
 
 def symbol_of(op: Operator, input_count: int) -> mx.sym.Symbol:

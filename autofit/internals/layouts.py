@@ -17,6 +17,7 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_int32, c_size_t, c_void_p,
 from typing import Any, Callable, Iterator
 
 import mxnet as mx
+import numpy as np
 from mxnet.base import _LIB, check_call
 
 WORD = sizeof(c_void_p)
@@ -26,6 +27,7 @@ GPU_MUTEX_OFFSET = 48  # in Storage, after the virtual table and the CPU's mutex
 BULK_SIZE_OFFSET = 24  # of Imperative::backward_bulk_size_, just after variable_count_
 _CPU_MANAGER_OFFSET = 456  # of StorageImpl::storage_managers_[kCPU].head_[0], beyond both mutexes
 _GPU_MANAGER_OFFSET, _MOST_GPUS = _CPU_MANAGER_OFFSET + 328, 16  # the next LazyAllocArray, and the length of its head_
+_OPERATOR_INDEX_OFFSET, _ATTRIBUTE_BYTES = 152, 40  # of nnvm::Op::index_; a std::function with its priority
 ENGINE_STOP, ENGINE_START, MANAGER_REQUEST, STORAGE_DIRECT_FREE = 1, 2, 0, 3  # places in the virtual tables
 TEMP_SPACE = 1  # ResourceRequest::kTempSpace
 _CPU = 1  # Context::kCPU
@@ -204,6 +206,62 @@ def knows_pool_lock() -> bool:
     )
 
 
+class _Text(ctypes.Structure):
+    """What a `std::string` of the wheels' ABI points into."""
+
+    _fields_ = (("length", c_size_t), ("capacity", c_size_t), ("sharers", c_size_t), ("letters", ctypes.c_char * 32))
+
+
+def in_place_priority(operator: str) -> int:
+    """The address of an `int` in nnvm's registry. While it is 0, compiled graphs never run the operator in place."""
+    attributes, key, handle = _LIB["_ZN4nnvm2Op10GetAttrMapERKSs"], b"FInplaceOption", c_void_p()
+    attributes.restype, text = c_size_t, _Text(len(key), len(key), 0, key)
+    table = peek(attributes(byref(c_void_p(ctypes.addressof(text) + _Text.letters.offset))) + WORD).value
+    _, first, end = peek(table, c_size_t * 3)
+    check_call(_LIB["NNGetOpHandle"](operator.encode(), byref(handle)))
+    entry = first + peek((handle.value or 0) + _OPERATOR_INDEX_OFFSET, c_int).value * _ATTRIBUTE_BYTES
+    if not first <= entry < end or (end - first) % _ATTRIBUTE_BYTES:
+        raise ValueError(operator)
+    return int(entry + _ATTRIBUTE_BYTES - WORD)
+
+
+@_probe
+def knows_in_place_options() -> bool:
+    priorities = {"relu": 10, "Convolution": 0, "_backward_LeakyReLU": 10, "FullyConnected": 0}
+    return _has_known_behaviour() and all(
+        peek(in_place_priority(name), c_int).value == priority for name, priority in priorities.items()
+    )
+
+
+@functools.lru_cache(maxsize=None)
+def variable_offset() -> int:
+    """Of NDArray::Chunk::var, which follows a storage handle, a vector and, in some builds, MKLDNN's memory."""
+    return 72 if mx.runtime.Features().is_enabled("MKLDNN") else 56
+
+
+@_probe
+def knows_foreign_memory() -> bool:
+    """`Chunk::static_data` follows `var`."""
+    foreign = mx.nd.from_numpy(np.zeros(1, np.float32))
+    with _scratch() as make:
+        handles = _new(make), _new(make, is_delayed=False), foreign.handle.value
+        flags = [peek(peek(each).value + variable_offset() + WORD, ctypes.c_uint8).value for each in handles]
+    return knows_storage_ids() and flags == [0, 0, 1]
+
+
+@_probe
+def knows_storage_counts() -> bool:
+    """The control block of `NDArray::ptr_` has a virtual table, the number of owners, and that of weak references."""
+
+    def counts(handle: int) -> list[int]:
+        return list(peek(peek(handle + WORD).value + WORD, c_int * 2))
+
+    with _scratch() as make:
+        alone = counts(array := _new(make))
+        make("MXNDArrayDetach", c_void_p(array))
+        return _has_known_behaviour() and knows_storage_ids() and (alone, counts(array)) == ([1, 1], [2, 1])
+
+
 def gpu_storage_manager(number: int) -> tuple[int, str]:
     """The address of a card's, and the mangled name of one of its methods. The name is empty if it is not known."""
     with contextlib.suppress(OSError):
@@ -220,7 +278,10 @@ def missing() -> list[str]:
         knows_engine: "restarting the engine after a failed allocation, and freeing MKLDNN's caches",
         knows_pool_lock: "locking a GPU's memory pool while it is emptied, and holding its idle blocks to memory_limit",
         knows_bulk_size: "freeing arrays early in a backward pass",
+        knows_in_place_options: "mending PReLU's gradient in a compiled graph, whose operators then run one by one",
         knows_storage_ids: "telling which arrays share memory",
+        knows_foreign_memory: "telling which arrays other libraries can write to",
+        knows_storage_counts: "counting the results that the script keeps",
         knows_graph_nodes: "telling which arrays are in a recorded graph",
     }
     return [ability for is_known, ability in abilities.items() if not is_known()]

@@ -213,6 +213,13 @@ def storage_id(handle: int) -> int:
     return c_size_t.from_address(handle).value if knows_storage_ids() else _ANY_STORAGE
 
 
+def has_foreign_memory(array: mx.nd.NDArray) -> bool:
+    """Whether it has come from numpy or DLPack without a copy."""
+    if not layouts.knows_foreign_memory():
+        return False
+    return ctypes.c_bool.from_address(storage_id(array.handle.value) + layouts.variable_offset() + layouts.WORD).value
+
+
 class _Unbulking:
     """The bulk size is the whole process's, so it comes back when the last thread is done."""
 

@@ -9,7 +9,7 @@ import bisect
 import functools
 import itertools
 from dataclasses import dataclass, field, replace
-from typing import Callable, Hashable, Iterator, Mapping, Optional, Sequence
+from typing import Any, Callable, Hashable, Iterator, Mapping, Optional, Sequence
 
 from ..graph import traits
 from ..graph.graph import Graph
@@ -62,11 +62,13 @@ def _cost(draft: Draft) -> float:
 
 
 class Planner:
+    """One search over one graph. Unless the request allows it, no draft has a live BatchNorm in parts."""
+
     def __init__(self, graph: Graph, rows: Assignment, request: Request) -> None:
         self._graph, self._rows, self._request = graph, rows, request
         self._may_recompute = request.recompute is not False and bool(graph.heads)
         self._must_recompute = request.recompute is True and bool(graph.heads)
-        self._has_batchnorm = any(map(is_live, rows.splits))
+        self._is_exact = request.batchnorm != "per_micro_batch"
         self.tries = self._first_tier = 0
         self._recall = request.setting.recall
         self._in_segments = functools.partial(_in_segments, request.setting.backend)
@@ -112,10 +114,14 @@ class Planner:
 
     def _tiers(self) -> Iterator[Sequence[Way]]:
         graph, splits, request, way = self._graph, self._rows.splits, self._request, functools.partial
-        is_exact = request.batchnorm != "per_micro_batch" and self._has_batchnorm
+        is_exact = self._has_batchnorm(splits)
+        may_layer, shares = request.recompute is not False, _OFFLOADED_SHARES * request.may_offload
         if any(size < count for count, size in request.micro_batches.items()):
-            splits = splits if graph.heads or not is_exact else self._around(is_live)
-            yield [way(self._in_parts, graph, splits, self._must_recompute, is_fixed=True)]
+            if is_exact and may_layer and graph.heads:
+                yield [way(self._layered, splits, (0.0,), is_fixed=True)]
+                yield [way(self._layered, splits, shares, is_fixed=True)]
+            else:
+                yield [way(self._in_parts, graph, splits, self._must_recompute, is_fixed=True)]
             if not request.may_lower:
                 return
         elif not self._must_recompute:
@@ -131,23 +137,33 @@ class Planner:
         if self._may_recompute:
             yield [way(self._with_checkpoints, {})]
             yield [way(self._with_checkpoints, coupled)] * (0 < len(coupled) < len(splits))
-        offloading = [way(self._with_checkpoints, {}, True)] * self._may_recompute
-        if is_exact and splits and request.recompute is not False:
-            on_device = [way(self._layered, splits, (0.0,))]
-            offloading.append(way(self._layered, splits, _OFFLOADED_SHARES))
-            if request.setting.backend.gpu:
-                offloading += on_device
-            else:  # on a CPU the place to offload to is a file
-                yield on_device
+        offloading: list[Way] = [way(self._with_checkpoints, {}, True)]
+        offloading *= self._may_recompute and request.may_offload
+        if is_exact and splits and may_layer:
+            yield from self._layered_tiers(splits, offloading)
         elif splits:
             if self._may_recompute:
                 yield [way(self._in_parts, graph, exact, True)]
-            yield [way(self._in_finer_parts, is_exact)]
-            offloading.append(way(self._in_parts, graph, exact, offloaded=1.0))
-        yield offloading * request.may_offload
-        if is_exact and splits and request.batchnorm == "auto" and graph.heads:
-            yield [way(self._in_parts, graph, splits)]
-            yield [way(self._in_parts, graph, splits, True)] * self._may_recompute
+            yield [way(self._in_parts, graph, self._finer_splits(), finest=True)]
+            yield offloading + [way(self._in_parts, graph, exact, offloaded=1.0)] * request.may_offload
+        else:
+            yield offloading
+        # A BatchNorm may have other rows than the batch's, as in a tower over all items.
+        if request.may_split and may_layer and self._is_exact and any(map(is_live, graph.nodes)):
+            finer = self._finer_splits()
+            if any(is_live(node) and split != splits.get(node) for node, split in finer.items()):
+                yield from self._layered_tiers(finer, [], finest=True)
+
+    def _layered_tiers(self, splits: Splits, offloading: list[Way], **how: bool) -> Iterator[Sequence[Way]]:
+        on_device: list[Way] = [functools.partial(self._layered, splits, (0.0,), **how)]
+        if self._request.may_offload:
+            offloading = [*offloading, functools.partial(self._layered, splits, _OFFLOADED_SHARES, **how)]
+        # On a CPU the place to offload to is a file.
+        yield from [offloading + on_device] if self._request.setting.backend.gpu else [on_device, offloading]
+
+    def _has_batchnorm(self, splits: Splits) -> bool:
+        """Whether one that must stay exact lies among these."""
+        return self._is_exact and any(map(is_live, splits))
 
     def _fits(self, draft: Draft) -> bool:
         return draft.fits(self._request.room)
@@ -175,6 +191,7 @@ class Planner:
         self.tries += 1
         inner = self._in_segments if recomputed else in_one_piece
         splits = {node: split for node, split in splits.items() if len(sizes(split.count)) > 1}
+        splits = {node: split for node, split in splits.items() if not (self._is_exact and is_live(node))}
         while True:
             stages: list[Stage] = []
             for nodes in self._stretches(graph, splits):
@@ -211,13 +228,14 @@ class Planner:
         recomputed: bool = False,
         is_fixed: bool = False,
         most_parts: int | None = None,
+        finest: bool = False,
         **how: object,
     ) -> Draft | None:
         """The fewest parts that fit. All stages are cut in the same proportion."""
         request = self._request
         if not splits:
             return self._draft(graph, {}) if is_fixed else None
-        longest = max((count for count in self._rows.batches.values()), default=0) * (not how.pop("finest", False))
+        longest = max((count for count in self._rows.batches.values()), default=0) * (not finest)
         longest = longest if longest > 1 else max(split.count for split in splits.values())
 
         def attempt(size: int) -> Draft:
@@ -240,17 +258,15 @@ class Planner:
         divisor = next(each for each in range(size, 0, -1) if longest % each == 0)
         return attempt(divisor) if request.setting.backend.gpu and size > divisor >= _NEARLY * size else best
 
-    def _in_finer_parts(self, is_exact: bool) -> Draft | None:
+    def _finer_splits(self) -> Splits:
         graph, batch = self._graph, max(self._rows.batches.values(), default=1)
-        splits = self._recall((assign_rows, graph, batch), lambda: assign_rows(graph, finer_than=batch)).splits
-        splits = {node: split for node, split in splits.items() if not (is_exact and is_live(node))}
-        return self._in_parts(self._graph, splits, finest=True)
+        return self._recall((assign_rows, graph, batch), lambda: assign_rows(graph, finer_than=batch)).splits
 
-    def _layered(self, traced: Splits, shares: Sequence[float]) -> Draft | None:
+    def _layered(self, traced: Splits, shares: Sequence[float], **how: Any) -> Draft | None:
         key = layer_by_layer, self._graph, *traced.items()
         (graph, splits), best = self._recall(key, lambda: layer_by_layer(self._graph, traced)), None
         for share in shares:
-            draft = self._in_parts(graph, splits, offloaded=share)
+            draft = self._in_parts(graph, splits, offloaded=share, **how)
             assert draft is not None
             if best is not None and not (self._fits(draft) and _cost(draft) < _cost(best)):
                 break

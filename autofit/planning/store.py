@@ -28,7 +28,6 @@ FORMAT = 2
 _MOST_WORKSPACES = 4000
 FATAL_DAYS = 7
 _FATAL_SECONDS = FATAL_DAYS * 86400
-_USAGE_IN_FORMAT_1 = ("peak", "held", "resident", "cached", "workspace", "outputs")
 _DAMAGE = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 _warned: set[Path] = set()
 
@@ -65,17 +64,6 @@ def _sweep_stop_files() -> None:
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > _FATAL_SECONDS:
                 path.unlink()
-
-
-def _validate_format_1(document: dict[str, Any]) -> None:
-    """Its sizes are those of trials of the script, which mean nothing to a graph. So they are checked, and not used."""
-    sizes = [elements for _, elements in (*document["fatal"], *document["trying"].values())]
-    for curve in document["curves"]:
-        sizes += [*curve["row_sizes"], 0 if curve["keep"] is None else float(curve["keep"])]
-        for rows, usage in curve["points"].items():
-            sizes += [int(rows), *(usage[name] for name in _USAGE_IN_FORMAT_1)]
-    if min(sizes, default=0) < 0:
-        raise ValueError("a size is negative")
 
 
 class Entry:
@@ -126,10 +114,7 @@ class Store:
             document = json.loads(self.path.read_bytes())
             if document["format"] == FORMAT:
                 return Entry(document)
-            if document["format"] == 1:
-                _validate_format_1(document)
-            else:
-                self._warn(f"have format {document['format']}, which this autofit does not read")
+            self._warn(f"have format {document['format']}, which this autofit does not read")
             self._enabled = False  # the file is another release's to keep
         except FileNotFoundError:
             pass
@@ -166,16 +151,19 @@ class Store:
         self._update(lambda entry: entry.workspaces.update(workspaces))
 
     @contextlib.contextmanager
-    def risking(self, need: int) -> Iterator[None]:
-        """If the process is killed or crashes in here, later ones stay under half of this many bytes."""
+    def risking(self, need: int, is_memory_short: bool = True) -> Iterator[None]:
+        """If the process is killed or crashes in here, later ones stay under half of this many bytes.
+
+        With memory to spare, that is so only for the restarts of this launch.
+        """
         process = _own_identity(os.getpid())
         with contextlib.ExitStack() as stack:
-            if self._enabled:  # before the note is written, and until it is gone
+            if self._enabled and is_memory_short:  # before the note is written, and until it is gone
                 with contextlib.suppress(OSError):
                     self.path.parent.mkdir(parents=True, exist_ok=True)
                     _sweep_stop_files()
                 stack.enter_context(noting_stops(_stop_file(process)))
-            stack.callback(self._update, lambda entry: entry.trying.pop(process, None))
-            self._update(lambda entry: entry.trying.update({process: (need, time.time())}))
+                stack.callback(self._update, lambda entry: entry.trying.pop(process, None))
+                self._update(lambda entry: entry.trying.update({process: (need, time.time())}))
             with notes.risking(self.path.stem, need):
                 yield

@@ -155,7 +155,7 @@ class MicroBatches(Stage):
         self, nodes: Sequence[Node], splits: Mapping[Node, Split], sizes: tuple[int, ...], inner: Inner = in_one_piece
     ) -> None:
         super().__init__(nodes)
-        self._splits, self._sizes, self._inner = splits, sizes, inner
+        self.splits, self._sizes, self._inner = splits, sizes, inner
         self.parts: dict[tuple[Step, int], Part] = {}
 
     @property
@@ -183,25 +183,25 @@ class MicroBatches(Stage):
             return cut[value, rows]
 
         for node in self.nodes:
-            op, specs = self._splits[node].of_part(node, size)
-            nodes.append(node.on(list(map(read, node.inputs, self._splits[node].inputs)), specs, op))
+            op, specs = self.splits[node].of_part(node, size)
+            nodes.append(node.on(list(map(read, node.inputs, self.splits[node].inputs)), specs, op))
             made.update(zip(node.outputs, nodes[-1].outputs))
         outputs = {}
         for value in (*step.makes, *step.heads):
             assert value.node is not None
-            split = self._splits[value.node]
+            split = self.splits[value.node]
             rows = split.outputs[value.node.outputs.index(value)] if split.outputs else None
             outputs[made[value]] = value, rows, size / count if split.reduction == "mean" else 1.0
         targets, heads = [made[each] for each in step.makes], [made[each] for each in step.heads]
         inner = replace(graph, nodes=nodes, targets=targets, heads=heads, extras=(), streamed=frozenset())
         program = schedule(inner, self._inner(inner) if step.heads else in_one_piece(inner), within)
         masked = (node for node in self.nodes if traits.drops_out(node.op, node.training))
-        dropouts = {node.origin: self._splits[node].outputs[0] for node in masked}
+        dropouts = {node.origin: self.splits[node].outputs[0] for node in masked}
         return Part(size, count, program, {value: key for key, value in cut.items()}, outputs, dropouts)
 
     def demand(self, step: Step, graph: Graph, setting: Setting) -> Demand:
         backend = setting.backend
-        cut = graph, self.nodes, tuple(map(self._splits.__getitem__, self.nodes)), self._inner
+        cut = graph, self.nodes, tuple(map(self.splits.__getitem__, self.nodes)), self._inner
         adding = frozenset(each for each in self.inputs if each in setting.adding)
         role = backend, tuple(step.makes), tuple(step.heads), adding, frozenset(setting.by_hand)
         for size in set(self._sizes):

@@ -92,17 +92,17 @@ def layer_by_layer(graph: Graph, splits: Splits) -> tuple[Graph, Splits]:
 
     def rewrite(node: Node, inputs: Sequence[Value]) -> list[Node]:
         split = splits.get(node)
-        if split is None or not traits.is_live_batchnorm(node.op, node.training):
+        if split is None or node.op.name != "BatchNorm" or not traits.is_live_batchnorm(node.op, node.training):
             made = node.on(inputs)
             new.update({made: split} if split else {})
             return [made]
-        (x, gamma, beta, *_), rows = inputs, split.outputs[0]
+        (x, gamma, beta, *running), rows = inputs, split.outputs[0]
         fix_gamma, eps = node.op.get("fix_gamma", True), node.op.get("eps", 1e-3)
         attrs = {"axis": node.op.get("axis", 1), "eps": eps}
         channels = gamma.spec
         sums = Spec((2, *channels.shape), np.dtype(np.float64), channels.device)
         moments = _like(node, Operator(MOMENTS, attrs), [x], [sums], 1)
-        read = [*moments.outputs, gamma, beta]
+        read = [*moments.outputs, gamma, beta, *(() if node.training else running)]
         coefficients = _like(
             node, Operator(COEFFICIENTS, {"eps": eps, "fix_gamma": fix_gamma}), read, [channels] * 4, 2
         )

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import threading
-from typing import Any, Callable, Hashable, NamedTuple, Sequence
+import weakref
+from typing import Callable, Hashable, NamedTuple, Sequence
 
 import mxnet as mx
 from mxnet.ndarray import NDArray
@@ -18,18 +19,23 @@ from ..devices.accounts import Need
 from ..execution import batchnorm
 from ..execution.check import Status
 from ..graph.graph import Graph
-from ..graph.memory import footprint
+from ..graph.memory import footprint, wrong_in_place
 from ..graph.nodes import Compiled, Operator
-from ..internals import casts, invoking, native
-from ..internals.arrays import allocated, computing_device, reshaped
+from ..internals import casts, in_place, invoking, native
+from ..internals.arrays import computing_device, reshaped
+from ..internals.graphs import keeping_modes
+from ..internals.interrupts import undoing
 from ..planning.plan import Plan
 from ..planning.program import MOST_ELEMENTS
 from ..splitting.assignment import assign_rows
+from ..tracing.results import LARGE
 from ..tracing.snapshots import Snapshot
-from ..tracing.tape import LARGE, Call, Invocation, State, Tensor
-from ..tracing.templates import expand, facts_of
+from ..tracing.tape import Call, Invocation, State, Tensor
+from ..tracing.templates import Template, expand, facts_of
+from . import explanations
 from .budget import Budget
 from .context import Context, Memory
+from .rollback import saved_statistics
 
 _MOST_KNOWN = 200_000  # prefixes
 _SURELY_ENOUGH_WORKSPACE = 1 << 30
@@ -53,40 +59,32 @@ class Forecast(NamedTuple):
     is_training: bool
 
 
-def saved_statistics(tensors: Sequence[Tensor]) -> Callable[[], None] | None:
-    """Copies running statistics. The result puts them back."""
-    groups: dict[tuple[Any, str], list[NDArray]] = {}
-    for tensor in tensors:
-        if tensor.data is not None and len(tensor.spec.shape) == 1:
-            groups.setdefault((tensor.spec.dtype, tensor.spec.device), []).append(tensor.array.detach())
-    copies = []
-    for (dtype, device), arrays in groups.items():
-        # Allocated here and now, so that a failure later on cannot have spoiled it.
-        copy = allocated(
-            tensors[0].spec._replace(shape=(sum(each.size for each in arrays),), dtype=dtype, device=device)
-        )
-        copies.append((arrays, invoking.invoke(Operator("Concat", {"dim": 0}), arrays, copy)[0]))
-
-    def restore() -> None:
-        for arrays, copy in copies:
-            start = 0
-            for array in arrays:
-                copy[start : start + array.size].copyto(array)
-                start += array.size
-
-    return restore if copies else None
-
-
 def _invocations(calls: Sequence[Call]) -> list[Invocation]:
     return list(dict.fromkeys(call.entry[0] for call in calls if call.entry is not None))
 
 
+def _snapshot_as_written(calls: Sequence[Call]) -> Snapshot:
+    compiled = {
+        call.serial[0]: Compiled(number, call.body.template.is_static)
+        for number, call in enumerate(calls)
+        if call.body and (call.body.template.is_static or len(expand(call)) - len(call.specs) > _INLINED)
+    }
+    return Snapshot([each for call in calls for each in expand(call)], compiled=compiled)
+
+
+def _needs_mending(call: Call) -> bool:
+    return call.recording and call.body is not None and bool(call.body.template.wrong_in_place)
+
+
 class AsWritten:
-    def __init__(self, context: Context, protect: Callable[[Sequence[Tensor]], None]) -> None:
-        self._context, self._tape, self._protect = context, context.tape, protect
+    def __init__(
+        self, context: Context, protect: Callable[[Sequence[Tensor]], None], step_back: Callable[[], None]
+    ) -> None:
+        self._context, self._tape, self._protect, self._step_back = context, context.tape, protect, step_back
         self._known: dict[Hashable, Forecast] = {}  # by the prefixes of calls that fit
         self._too_large: set[Hashable] = set()
         self._waiting: set[Hashable] = set()  # first calls that found the device too full
+        self._examined: weakref.WeakSet[Template] = weakref.WeakSet()
         self._version = -1
         self._prefixes: list[int] = []  # of this step, committed calls included
         self.forecast: Forecast | None = None  # that the running calls were admitted by
@@ -98,6 +96,15 @@ class AsWritten:
 
     def end_step(self) -> None:
         self._prefixes, self.forecast, self.forecasts = [], None, []
+
+    def tell_of_mending(self, call: Call) -> None:
+        """Once for each compiled graph, whether it will run as written or not."""
+        if call.body is not None and _needs_mending(call) and call.body.template not in self._examined:
+            self._examined.add(call.body.template)
+            snapshot = _snapshot_as_written([call])
+            if wrong := wrong_in_place(snapshot.nodes, snapshot.values_of(call.living_outputs)):
+                slopes = [node.inputs[1].name or node.label for node in reversed(wrong)]
+                self._context.reporter.warn("in place", explanations.mended_slopes(slopes))
 
     def run_if_known(self, call: Call) -> None:
         self._refresh()
@@ -131,15 +138,14 @@ class AsWritten:
             if self.forecast is not None or self._admit(forecast):
                 self._adopt(forecast)
                 self._publish(forecast, calls, quietly=forecast.is_training and not is_final)
-                self._run(pending)
-                return True
+                return self._run(pending)
         return False
 
     def force(self, heads: Sequence[Tensor]) -> bool:
         """Runs what is pending, whatever the options and the budget. False if that is beyond the budget."""
         calls = sorted((*self._tape.run, *self._tape.pending), key=lambda call: call.serial)
         fits = not calls or self._forecast(calls, heads, heeds_options=False) is not None
-        self._run(self._tape.pending)
+        self._queue(self._tape.pending)
         return fits
 
     def preview(self, heads: Sequence[Tensor]) -> bool:
@@ -177,12 +183,9 @@ class AsWritten:
     def _forecast(self, calls: Sequence[Call], heads: Sequence[Tensor], heeds_options: bool = True) -> Forecast | None:
         """None if the step must not run as written."""
         context = self._context
-        compiled = {
-            call.serial[0]: Compiled(number, call.body.template.is_static)
-            for number, call in enumerate(calls)
-            if call.body and (call.body.template.is_static or len(expand(call)) - len(call.specs) > _INLINED)
-        }
-        snapshot = Snapshot([each for call in calls for each in expand(call)], compiled=compiled)
+        if heeds_options and not in_place.can_forbid() and any(map(_needs_mending, calls)):
+            return None
+        snapshot = _snapshot_as_written(calls)
         named = snapshot.values_of(tensor for call in calls for tensor in call.living_outputs if tensor.is_named)
         graph = Graph(snapshot.nodes, named, snapshot.values_of(heads), entries=snapshot.entries)
         options, batches = context.options_of(snapshot.invocations), assign_rows(graph).batches
@@ -213,7 +216,7 @@ class AsWritten:
     def _adds_rightly(self, graph: Graph, snapshot: Snapshot) -> bool:
         """Where the script has set "add" itself. Of the faults, only a sparse gradient's needs a plan."""
         leaves = {value: snapshot.tensor_of(value) for value in snapshot.leaves}
-        adding = {value: tensor for value, tensor in leaves.items() if tensor.grad_req == "add"}
+        adding = {value: tensor for value, tensor in leaves.items() if tensor.grad_req == "add" and tensor.param}
         statuses = self._context.judge(graph, adding, snapshot) if adding else {}
         for value, status in statuses.items():
             if status in (Status.FAULTY, Status.UNVERIFIED):
@@ -251,9 +254,8 @@ class AsWritten:
 
     def _is_crowded(self, forecast: Forecast) -> bool:
         """By results that the script has come to hold since. It often drops them when the net's call returns."""
-        held = [each for each in self._tape.stored if each.is_held and each.source is None]
         for share in forecast.shares:
-            sizes = {each.storage: each.spec.nbytes for each in held if each.spec.device == share.device}
+            sizes = self._tape.held_sizes(share.device)
             if sum(sizes.values()) - share.budget.held > max(LARGE, share.budget.room - share.need.total):
                 return True
         return False
@@ -283,10 +285,21 @@ class AsWritten:
             if found is not None:
                 self._context.publish(invocation, found[1], found[0], forecast.is_training, quietly)
 
-    def _run(self, calls: Sequence[Call]) -> None:
-        tape, calls = self._tape, list(calls)
-        was_recording, was_training = mx.autograd.is_recording(), mx.autograd.is_training()
+    def _run(self, calls: Sequence[Call]) -> bool:
+        """False if an allocation has failed at once, and all has been taken back. Most failures show at a wait."""
+        failures = recovery.record.count
         try:
+            self._queue(calls)
+        except recovery.AllocationFailed as failure:
+            failure.__traceback__ = None
+            recovery.answer(failures)
+            self._step_back()
+            return False
+        return True
+
+    def _queue(self, calls: Sequence[Call]) -> None:
+        tape, calls = self._tape, list(calls)
+        with keeping_modes(), undoing(tape.drop_from_pending):
             for call in calls:
                 facts = facts_of(call)
                 recovery.record.is_meeting |= facts.meeting is not None
@@ -298,14 +311,13 @@ class AsWritten:
                 mx.autograd.set_training(call.training)
                 tape.note_run(call, self._results(call))
                 self._prefixes.append(call.prefix)
-        finally:
-            mx.autograd.set_recording(was_recording)
-            mx.autograd.set_training(was_training)
-            tape.pending = [call for call in tape.pending if call.state is State.PENDING]
 
     def _results(self, call: Call) -> Sequence[NDArray]:
         shares_casts, by_hand = casts.is_on(), self._context.by_hand
-        arrays = [tensor.source if shares_casts and tensor.param else tensor.data for tensor in call.inputs]
+        arrays = [
+            tensor.source if shares_casts and tensor.param and tensor.rewritten is None else tensor.data
+            for tensor in call.inputs
+        ]
         for at, tensor in enumerate(call.inputs if by_hand and call.recording else ()):
             if tensor.grad_req == "add" and tensor.param in by_hand:
                 arrays[at] = reshaped(tensor.array, tensor.spec.shape)  # the view's backward pass does the adding

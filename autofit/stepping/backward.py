@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import threading
 from typing import Sequence
@@ -13,22 +14,28 @@ from ..devices.recovery import AllocationFailed
 from ..errors import SplitError
 from ..execution import batchnorm
 from ..graph.nodes import Operator
+from ..internals.arrays import computing_device
 from ..internals.hooks import BackwardRequest
 from ..tracing.tape import Call, State, Tensor, calls_behind
 from ..tracing.templates import expand, facts_of
-from ..tracing.writes import protect, protect_gradients
-from .as_written import saved_statistics
+from ..tracing.writes import protect, protect_all_state, protect_gradients
+from . import explanations
 from .delivery import clear
+from .rollback import saved_statistics
 from .runner import Runner
 from .work import Backward
+
+_FREED_LATE = 8  # arrays
 
 
 def run(runner: Runner, backward: Backward) -> None:
     request, heads = backward.request, backward.heads
-    protect_gradients(runner.tape, backward.leaves)
+    protect_gradients(runner.tape, backward.leaves, backward.leaves_the_tape)
     if all(head.is_leaf for head in heads):
         runner.planned.refuse_if_tripped(heads)
-        return _left_to_mxnet(request, heads)
+        if not runner.as_written.flush(own_only=True):  # a prediction must not see the statistics that this pass moves
+            runner.take_back()
+        return _left_to_mxnet(runner, request, heads)
     if request.create_graph:
         return _with_a_graph(runner, request, heads)
     threads = {call.thread for call in backward.calls}
@@ -49,7 +56,8 @@ def run(runner: Runner, backward: Backward) -> None:
     return None
 
 
-def _left_to_mxnet(request: BackwardRequest, heads: Sequence[Tensor]) -> None:
+def _left_to_mxnet(runner: Runner, request: BackwardRequest, heads: Sequence[Tensor]) -> None:
+    protect_all_state(runner.tape)
     with mx.autograd.record(request.train_mode) if request.create_graph else contextlib.nullcontext():
         request.run([head.array for head in heads], request.head_grads)
     recovery.wait()
@@ -58,7 +66,7 @@ def _left_to_mxnet(request: BackwardRequest, heads: Sequence[Tensor]) -> None:
 def _as_written(runner: Runner, backward: Backward) -> bool:
     """False if it has failed and can be redone."""
     tape, request, heads = runner.tape, backward.request, backward.heads
-    can_be_redone = all(tensor.param is not None and tensor.grad_req == "write" for tensor in backward.leaves)
+    can_be_redone, restore = backward.can_be_redone, None
     statistics = [
         call.inputs[at]
         for call in backward.calls
@@ -68,10 +76,11 @@ def _as_written(runner: Runner, backward: Backward) -> bool:
     if not can_be_redone and not runner.succeeds():
         return False
     runner.planned.refuse_if_tripped(backward.leaves)
-    protect(runner.tape, statistics)
-    restore, arrays = saved_statistics(statistics), [head.array for head in heads]
+    arrays = [head.array for head in heads]
     try:
         with recovery.attempt():
+            protect_all_state(tape) if backward.leaves_the_tape else protect(tape, statistics)
+            restore = saved_statistics(statistics)
             request.run(arrays, request.head_grads)
     except mx.MXNetError as error:
         error.__traceback__ = None
@@ -115,10 +124,21 @@ def _with_a_graph(runner: Runner, request: BackwardRequest, heads: Sequence[Tens
     for tensor in planned:
         runner.compute(tensor)
     tape.pending, tape.is_mixed = pending, False
-    if not runner.as_written.flush(heads) and not runner.as_written.force(heads):
-        runner.context.reporter.warn(
-            "create_graph",
-            "autograd.grad with create_graph runs whole, whatever the budget. Give it fewer rows if memory runs out.",
-        )
+    fits = runner.as_written.flush(heads) or runner.as_written.force(heads)
+    if not (_claim_room_for_a_graph(runner, calls_behind(heads, lambda each: each.in_graph)) and fits):
+        runner.context.reporter.warn("create_graph", explanations.GRAPH_OF_A_GRADIENT)
     tape.commit(tape.run)
-    _left_to_mxnet(request, heads)
+    _left_to_mxnet(runner, request, heads)
+
+
+def _claim_room_for_a_graph(runner: Runner, calls: Sequence[Call]) -> bool:
+    """Until the step's last backward pass. False if a budget lacks it."""
+    books, fits = runner.context.books, True
+    sizes: dict[str, list[int]] = collections.defaultdict(list)
+    for each in (each for call in calls for each in expand(call) if not each.is_view):
+        sizes[computing_device(each.specs[0].device)] += [spec.nbytes for spec in each.specs]
+    for device, its_sizes in sizes.items():
+        # Each value and its gradient are kept, and the second pass frees nothing within a bulk of operators.
+        books.account(device).committed += 2 * sum(its_sizes) + sum(sorted(its_sizes)[-_FREED_LATE:])
+        fits &= books.budget(device).free >= 0
+    return fits

@@ -61,8 +61,13 @@ class Budget(NamedTuple):
         return self.taken - self.standing.not_yet
 
     @property
+    def free(self) -> int:
+        return self.total - self.taken - self.fixed_margin
+
+    @property
     def room(self) -> int:
-        return int((self.total - self.taken - self.fixed_margin) * (1 - self.margin_share))
+        """What is free, less the margin for error."""
+        return int(self.free * (1 - self.margin_share))
 
     @property
     def is_the_devices(self) -> bool:
@@ -115,7 +120,8 @@ class Books:
         fittings, ctx = self._fittings(), account.ctx
         own = {param for fitting in fittings for param in fitting.net.collect_params().values()}
         trainers = {trainer for fitting in fittings for trainer in fitting.trainers}
-        trainers.update(filter(None, map(optimizers.trainer_of, own)))
+        trainable = own.union(self._tape.params) if self._coverage.is_total else own
+        trainers.update(filter(None, map(optimizers.trainer_of, trainable)))
         own.update(param for trainer in trainers for param in optimizers.trained_params(trainer))
 
         def held(array: NDArray, is_gradient: int) -> int:
@@ -151,7 +157,11 @@ class Books:
         for tensor in stored:
             if tensor.storage not in weights:
                 size = tensor.spec.nbytes if tensor.spec.stype == "default" else nbytes([tensor.array])
-                sizes[tensor.storage] = max(sizes.get(tensor.storage, 0), account.backend.allocated(size))
+                size = account.backend.allocated(size) * (1 + tensor.is_variable)  # with its gradient
+                sizes[tensor.storage] = max(sizes.get(tensor.storage, 0), size)
+        for storage, size in self._tape.results.sizes_on(account.name).items():
+            if storage not in weights:
+                sizes.setdefault(storage, account.backend.allocated(size))
         read = sum(sizes.pop(tensor.storage, 0) for tensor in inputs if tensor.param is None)
         return read, sum(sizes.values())
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Hashable, Iterator, Sequence
 
 from ..devices.accounts import Account, Need
-from ..devices.host import room_outside
 from ..execution import workspaces
 from ..execution.check import Status
 from ..graph import traits
@@ -17,14 +16,14 @@ from ..graph.nodes import Node
 from ..graph.recipes import TRIFLE
 from ..internals.arrays import computing_device
 from ..internals.storage import without_collecting
-from ..options import Options
 from ..planning.plan import Plan
 from ..planning.planner import Planner, Request, is_live
 from ..planning.program import Program, Setting
 from ..planning.scheduling import rescheduled, schedule
 from ..planning.strategies import Whole
+from ..planning.validation import validate
 from ..sizes import MIB
-from ..splitting.assignment import Assignment, assign_rows
+from ..splitting.assignment import assign_rows
 from ..splitting.rewrites import simplified
 from ..tracing.snapshots import Snapshot, signature
 from . import explanations
@@ -35,6 +34,7 @@ from .work import Work
 _MOST_CHOICES = 128
 _NOTABLY_MORE = 1.1  # room, for which a plan is made anew
 _HOPELESS = 1.1  # times the room
+_EASING = 0.1  # of the budget
 _WORKSPACE_SHARE = 1 / 8
 _LEAST_WORKSPACE = 8 * MIB
 _NOTABLY_SLOW = 2  # times plain Gluon's step
@@ -104,7 +104,9 @@ class Chooser:
         memory = context.memory(snapshot.invocations, account, budget, is_training)
         room = context.room(account, budget, memory, is_training)
         adding = frozenset(value.origin for value, tensor in leaves.items() if tensor.grad_req == "add")
-        calls = tuple((id(each.fitting), each.recording, each.is_net) for each in snapshot.invocations)
+        calls = tuple(
+            (each.fitting and each.fitting.serial, each.recording, each.is_net) for each in snapshot.invocations
+        )
         key = graph_key, group, adding, calls
         choice = self._choices.pop(key, None)
         if self._too_large.get(key, (-1, 0)) >= (context.version, room):
@@ -126,10 +128,15 @@ class Chooser:
                 if is_training and lacking < budget.standing.optimizer and context.offload_states(tightest):
                     return self._share(work, graph_key, group)
             choice = search.choice(circumstances, has_died=room == memory.fatal)
+        context.claims.claim(context.spill(tightest), _spilled(choice.program))
         self._choices[key] = choice
         if len(self._choices) > _MOST_CHOICES:
             self._choices.popitem(last=False)
         return Share(choice, devices, budget, memory)
+
+
+def _spilled(program: Program) -> int:
+    return program.spilled - sum(value.nbytes for value in program.graph.streamed)
 
 
 def _kept_bytes(work: Work) -> int:
@@ -161,14 +168,11 @@ class _Search:
         self._has_failed = account.ceilings[self._is_training].nbytes is not None
         sizes = context.micro_batches(snapshot.invocations, self._rows.batches)
         self.fixed = {rows: size for rows, size in sizes.items() if size < rows}
-        if self.fixed and self._is_training and self._options.batchnorm == "exact" and self._has_batchnorm:
-            rows, size = next(iter(self.fixed.items()))
-            raise explanations.batchnorm_forbids_micro_batch(size, rows)
-        self._lacks_room_outside = ""
+        self._lacks_room_outside, self._easing = "", 0
         self._planner: Planner | None = None
         with context.reporter.progress(self._progress), without_collecting():  # it would walk each tried graph
             self._program = self._checked_program(account)
-        self.excess = self._program.need - (budget.total - budget.taken - budget.fixed_margin)
+        self.excess = self._program.need - budget.free
         self.fits = self.excess <= 0
 
     @property
@@ -187,6 +191,12 @@ class _Search:
             return None
         beyond_limit = 0 if account.device.can_confine else budget.capacity - budget.total
         return (budget.room + beyond_limit - budget.inputs) * len(self._graph.busy_devices)
+
+    def _easing_for(self, leanest: Program) -> int:
+        """Where earlier results have taken the room, the leanest plan would be slow and miss the limit all the same."""
+        budget, easing = self._budget, int(_EASING * self._budget.total)
+        is_crowded_out = budget.free < leanest.need <= budget.free + budget.held and not self._has_failed
+        return easing if is_crowded_out and budget.present + 2 * (leanest.need + easing) <= budget.capacity else 0
 
     def _checked_program(self, account: Account) -> Program:
         graph, options, context = self._graph, self._options, self._context
@@ -208,16 +218,19 @@ class _Search:
         while True:
             self._planner = Planner(graph, self._rows, request)
             program, self._planner = self._planner.choose(), None
-            if program.need > self._room and not is_leanest:
+            if program.need > request.room and not is_leanest:
                 is_leanest, backend = True, with_confined_workspace(account.backend, 0)
                 request = replace(request, setting=replace(request.setting, backend=backend))
                 continue
-            more = program.spilled - sum(value.nbytes for value in graph.streamed) - context.spill(account.name).nbytes
-            if more > 0 and request.may_offload and more > (outside := room_outside(account.backend.gpu)).free:
+            more = _spilled(program) - (spill := context.spill(account.name)).nbytes
+            if more > 0 and request.may_offload and more > (outside := context.claims.room_for(spill)).free:
                 self._lacks_room_outside = explanations.lacks_room_outside(more, outside)
                 request = replace(request, may_offload=False)
                 continue
-            if program.need > self._room * _HOPELESS:  # the check would find no room either, so it trusts nothing
+            if program.need > request.room and not self._easing and (easing := self._easing_for(program)):
+                self._easing, request = easing, replace(request, room=program.need + easing)
+                continue
+            if program.need > request.room * _HOPELESS:  # the check would find no room either, so it trusts nothing
                 program.setting = replace(program.setting, by_hand={value.origin for value in direct})
                 return program
             is_parted = any(stage.sizes for stage in program.stages)
@@ -228,12 +241,12 @@ class _Search:
                 return program
             request = replace(request, setting=replace(request.setting, by_hand=by_hand | request.setting.by_hand))
             checked = rescheduled(program, by_hand=request.setting.by_hand)
-            if checked.need <= max(self._room, program.need):  # it still fits, or is still the leanest
+            if checked.need <= max(request.room, program.need):  # it still fits, or is still the leanest
                 return checked
 
     def choice(self, circumstances: object, has_died: bool) -> Choice:
         program, budget, graph, batches = self._program, self._budget, self._graph, self._rows.batches
-        self._refuse_if_too_large()
+        self._refuse_if_too_large(has_died)
         if program.setting.backend.gpu:
             workspaces.confine(program, self._room)
         whole = schedule(graph, [Whole(graph.nodes)], replace(program.setting, offloaded=frozenset())).need
@@ -255,39 +268,34 @@ class _Search:
             )
             for number, batch in batches.items()
         }
-        warnings = list(self._warnings(plans, whole))
+        warnings = list(self._warnings())
+        may_exceed = "exceeded" in dict(warnings) or (bool(self.fixed) and not budget.limit)
+        validate(program, None if may_exceed else budget.free, self._options.batchnorm == "per_micro_batch")
         return Choice(program, self._room, circumstances, plans, warnings, bool(self.fixed))
 
-    def _refuse_if_too_large(self) -> None:
-        """Prediction, and memory that is not the trained nets' own, may pass the user's limit with a warning."""
+    def _refuse_if_too_large(self, has_died: bool) -> None:
+        """Prediction, and memory that is not the trained nets' own, may pass the user's limit with a warning.
+
+        So may a step after a death, since it might have run as written.
+        """
         budget, options = self._budget, self._options
         if self.fits or self.fixed:
             return
         is_fitted = any(each.fitting is not None for each in self._snapshot.invocations)
-        breaks_limit = self._is_training and is_fitted and self.excess > budget.incidental
+        breaks_limit = (
+            self._is_training and is_fitted and self.excess > budget.incidental + self._easing and not has_died
+        )
         if breaks_limit or budget.present + self._program.need > budget.capacity + budget.reserve:
             batch = next(iter(self._rows.batches.values()), 1)
-            remedy = self._lacks_room_outside or _other_remedy(options, self._rows)
+            remedy = self._lacks_room_outside + explanations.other_remedy(options, self._graph)
             raise explanations.nothing_fits(self._program, budget, batch, remedy)
 
-    def _warnings(self, plans: dict[int, Plan], whole: int) -> Iterator[tuple[str, str]]:
+    def _warnings(self) -> Iterator[tuple[str, str]]:
         program, budget = self._program, self._budget
         if not self.fits and (not self.fixed or budget.limit):
             yield "exceeded", explanations.exceeded(program, budget)
-        if program.splits_batchnorm and self._options.batchnorm == "auto" and plans:
-            plan = min(plans.values(), key=lambda each: each.micro_batch)
-            text = explanations.live_batchnorm(plan.micro_batch, plan.batch, bool(self.fixed), budget, whole)
-            yield "batchnorm", text + self._lacks_room_outside
         as_traced = replace(program, graph=self._graph)
         is_for_batchnorm = self._is_training and self._has_batchnorm and not program.splits_batchnorm
         is_dear = program.is_layer_by_layer or program.demand.moved
         if is_for_batchnorm and is_dear and explanations.slowdown(as_traced) > _NOTABLY_SLOW:
             yield "slow", explanations.is_slow(as_traced)
-
-
-def _other_remedy(options: Options, rows: Assignment) -> str:
-    if not options.splits:
-        return " Or use autofit.Trainer, which also splits the batch."
-    if options.batchnorm == "exact" and any(map(is_live, rows.splits)):
-        return f" Or pass {explanations.option('batchnorm', 'per_micro_batch')}, which changes the gradient."
-    return ""

@@ -16,7 +16,7 @@ from mxnet.optimizer import Updater
 from .. import __version__
 from ..devices import recovery
 from ..devices.accounts import Account, Need
-from ..devices.host import room_outside
+from ..devices.host import Claims
 from ..execution import workspaces
 from ..execution.check import Check, Status
 from ..execution.offloading import Spill
@@ -38,6 +38,8 @@ from .coverage import Coverage
 from .overruns import Overruns
 from .reporting import Reporter
 
+_DANGEROUS_SHARE = 0.25  # of the device's free memory; no error of the model lets a smaller step use that up
+
 
 class Memory:
     """What earlier processes with these nets, this device and this limit have left for this one."""
@@ -58,7 +60,8 @@ class Context:
         self.journal = contextlib.ExitStack()  # notes on disk of the tries that are under way
         self.overruns = Overruns(self._note_overrun)
         self.spill = functools.lru_cache(maxsize=None)(Spill)
-        self._memories: dict[tuple[object, ...], Memory] = {}
+        self.claims = Claims()
+        self._memories: dict[tuple[object, ...], Memory] = {}  # one for each kind of net, however many are made
 
     def replan(self, cause: str | None = None) -> None:
         self.version, self.cause = self.version + 1, cause or self.cause
@@ -93,14 +96,13 @@ class Context:
         return found
 
     def memory(self, invocations: Sequence[Invocation], account: Account, budget: Budget, is_training: bool) -> Memory:
-        nets = list(dict.fromkeys(each.fitting.net for each in invocations if each.fitting is not None))
-        key = (*map(id, nets), account.name, budget.limit, is_training)
-        if key not in self._memories:
-            kinds = [[type(block).__name__ for block in each.blocks] for each in self.fittings() if each.net in nets]
-            names = [each.name.partition(" ")[0] for each in invocations[:1]]
+        kinds = tuple(each.kinds for each in dict.fromkeys(each.fitting for each in invocations) if each is not None)
+        names = tuple(each.name.partition(" ")[0] for each in invocations[:1])
+        remembers = self.options_of(invocations).remember
+        if (key := (names, kinds, account.name, budget.limit, is_training, remembers)) not in self._memories:
             versions = __version__, mx.__version__
             identity = names, kinds, is_training, account.device.model, socket.gethostname(), budget.limit, versions
-            self._memories[key] = Memory(Store(identity, self.options_of(invocations).remember), is_training)
+            self._memories[key] = Memory(Store(identity, remembers), is_training)
         return self._memories[key]
 
     def room(self, account: Account, budget: Budget, memory: Memory, is_training: bool) -> int:
@@ -110,10 +112,11 @@ class Context:
         return min([room, *(each for each in ceilings if each is not None)])
 
     def risk(self, device: str, budget: Budget, memory: Memory, need: int) -> None:
-        """If the process dies before the step is over, later ones stay under half of this need."""
+        """If the process dies before the step is over, and memory was short, later ones stay under half this need."""
         if need > memory.proven * 1.1:
             memory.proven = need
-            self.journal.enter_context(memory.store.risking(need))
+            is_short = need > _DANGEROUS_SHARE * (budget.capacity - budget.present) or recovery.record.count > 0
+            self.journal.enter_context(memory.store.risking(need, is_short))
             if len(self.books.accounts) == 1:  # CPU devices share the heap
                 self.overruns.measure(self.books.account(device), budget, need)
 
@@ -187,7 +190,7 @@ class Context:
             fitting.cause = cause or fitting.cause
             self.reporter.plan(plan, True, device, cause)
         elif not quietly:
-            self.reporter.plan(plan, False, device, None)
+            self.reporter.plan(plan, is_training and invocation.is_bare, device, None)
 
     def start_gauges(self, device: str) -> None:
         for fitting in self.fittings():
@@ -234,12 +237,13 @@ class Context:
             and type(updater := optimizers.updater_on(trainer, account.ctx)) is Updater
             and not getattr(updater.optimizer, "_num_groups", 0)  # Horovod's, whose workers must group alike
         }
-        if not found or not 0 < standing.optimizer <= room_outside(account.backend.gpu).free:
+        if not found or not 0 < standing.optimizer <= self.claims.room_for(Spill(device)).free:
             return False
         with mx.autograd.pause():
             for updater, trainer in found.items():
+                self.claims.claim(spill := Spill(device), standing.optimizer // len(found))
                 names = dict(enumerate(param.name for param in optimizers.trained_params(trainer)))
-                OffloadingUpdater.take_over(updater, device, names)
+                OffloadingUpdater.take_over(updater, spill, device, names)
         self.books.recount()
         self.replan()
         return True

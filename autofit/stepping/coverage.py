@@ -63,7 +63,11 @@ class Coverage:
         if any(map(alias_of, arrays)):
             return True
         # A block without weights, outside `record`, is a transform.
-        return ((self._has_weights[block] or is_recording) and self._is_fitted(arrays[0].context)) or None
+        return ((self._has_weights[block] or is_recording) and self._is_fitted(arrays[0].ctx)) or None
+
+    def covers_bare(self, ctx: mx.Context) -> bool:
+        """Whether operators under `record` are traced before any block is called."""
+        return self.is_total and self._pid == os.getpid() and self._is_fitted(ctx)
 
     def _is_fitted(self, ctx: mx.Context) -> bool:
         """A block on the host is left alone while a card is being fitted, and the other way round."""

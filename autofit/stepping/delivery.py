@@ -1,10 +1,12 @@
-"""Hands what a program has made to the tape and to MXNet's variables, once all of it has succeeded."""
+"""Hands what a program has made to the tape and to MXNet's variables: all of it, or nothing."""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from typing import Sequence
 
 import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
 
 from ..devices import recovery
 from ..execution import batchnorm
@@ -14,55 +16,66 @@ from ..execution.offloading import InNumpy
 from ..internals import graphs, native
 from ..internals.arrays import set_to_zero, zeros
 from ..tracing.tape import Call, Tape, Tensor, next_serial
+from ..tracing.writes import protect, protect_all_state
 from .work import Backward, Work
 
-Protect = Callable[[Sequence[Tensor]], None]
 
+class Delivery:
+    """Making one takes all the memory that it will need, and may fail as the program may. `commit` cannot fail."""
 
-def deliver(
-    tape: Tape, work: Work, run: Run, machines: Sequence[Machine], backward: Backward | None, protect: Protect
-) -> Any:
-    """Returns the target that was streamed, if one was."""
-    snapshot, streamed = work.snapshot, None
-    for origin in work.graph.lasting:
-        call = snapshot.calls[origin]
-        call.mask, call.result = call.mask or run.masks.get(origin), call.result or run.results.get(origin)
-    _move_statistics(work, run, protect)
-    if backward is not None:
-        _finish_backward(work, run, machines, backward)
-    taken = {tensor.storage for tensor in tape.stored}
-    for machine in machines:
-        for value in (*machine.program.graph.targets, *machine.program.graph.extras):
-            stored, tensor = machine.values.get(value), snapshot.tensors[value.origin or 0]
-            if isinstance(stored, InNumpy):
-                streamed = stored.array
-            elif stored is not None and tensor is not None and tensor.data is None:
-                array = stored.read()
-                # An operator that copies may have run as a view.
-                is_shared = native.storage_id(array.handle.value) in taken
-                tape.store(tensor, mx.nd.identity(array) if is_shared else array)
-                taken.add(tensor.storage)
-    for tensor in filter(None, snapshot.tensors):
-        if tensor.data is not None and not tensor.is_leaf and not tensor.requires_grad:
-            tensor.call = tensor.producer = None
-    for tensor in work.held:
-        if not tensor.in_graph and tensor.producer is not None:
-            tensor.call, tensor.is_recipe = None, True  # a compiled graph's other inputs can go
-    return streamed
+    def __init__(
+        self, tape: Tape, work: Work, run: Run, machines: Sequence[Machine], backward: Backward | None
+    ) -> None:
+        self._tape, self._work, self._run, self._backward = tape, work, run, backward
+        self.streamed: dict[Tensor, np.ndarray] = {}
+        self._results: dict[Tensor, NDArray] = {}
+        self._collect(machines)
+        calls = {origin: work.snapshot.calls[origin] for origin in work.moving}
+        self._moved = {origin: call for origin, call in calls.items() if all(each.is_leaf for each in call.inputs[3:5])}
+        self._updates = run.statistics.updates(
+            [
+                (origin, call.op, *(each.array if each.source is None else each.source for each in call.inputs[3:5]))  # type: ignore[misc]
+                for origin, call in self._moved.items()
+            ]
+        )
+        protect(tape, [each for call in self._moved.values() for each in call.inputs[3:5]])
+        if backward is not None:
+            if backward.leaves_the_tape:
+                protect_all_state(tape)
+            _finish_backward(work, run, machines, backward)
 
+    def _collect(self, machines: Sequence[Machine]) -> None:
+        taken = {tensor.storage for tensor in self._tape.stored}
+        for machine in machines:
+            for value in (*machine.program.graph.targets, *machine.program.graph.extras):
+                stored, tensor = machine.values.get(value), self._work.snapshot.tensors[value.origin or 0]
+                if isinstance(stored, InNumpy) and tensor is not None:
+                    self.streamed[tensor] = stored.array
+                elif stored is not None and tensor is not None and tensor.data is None and tensor not in self._results:
+                    array = stored.read()
+                    # An operator that copies may have run as a view.
+                    array = mx.nd.identity(array) if native.storage_id(array.handle.value) in taken else array
+                    self._results[tensor] = array
+                    taken.add(native.storage_id(array.handle.value))
 
-def _move_statistics(work: Work, run: Run, protect: Protect) -> None:
-    calls = {origin: work.snapshot.calls[origin] for origin in work.moving}
-    calls = {origin: call for origin, call in calls.items() if all(each.is_leaf for each in call.inputs[3:5])}
-    moving = [
-        (origin, call.op, *(each.array if each.source is None else each.source for each in call.inputs[3:5]))
-        for origin, call in calls.items()
-    ]
-    updates = run.statistics.updates(moving)  # type: ignore[arg-type]
-    for origin, call in calls.items():
-        call.has_moved_statistics |= run.statistics.has_seen(origin)
-    protect([each for call in calls.values() for each in call.inputs[3:5]])
-    batchnorm.apply(updates)
+    def commit(self) -> None:
+        work, run = self._work, self._run
+        for origin in work.graph.lasting:
+            call = work.snapshot.calls[origin]
+            call.mask, call.result = call.mask or run.masks.get(origin), call.result or run.results.get(origin)
+        for origin, call in self._moved.items():
+            call.has_moved_statistics |= run.statistics.has_seen(origin)
+        batchnorm.apply(self._updates)
+        if self._backward is not None and not self._backward.request.retain:
+            clear(self._backward.calls)
+        for tensor, array in self._results.items():
+            self._tape.store(tensor, array)
+        for tensor in filter(None, work.snapshot.tensors):
+            if tensor.data is not None and not tensor.is_leaf and not tensor.requires_grad:
+                self._tape.make_leaf(tensor, tensor.data)
+        for tensor in work.held:
+            if not tensor.in_graph and tensor.producer is not None:
+                tensor.call, tensor.is_recipe = None, True  # a compiled graph's other inputs can go
 
 
 def _finish_backward(work: Work, run: Run, machines: Sequence[Machine], backward: Backward) -> None:
@@ -89,10 +102,10 @@ def _finish_backward(work: Work, run: Run, machines: Sequence[Machine], backward
         buffer = tensor.array.grad
         zeros(tensor.spec._replace(stype="row_sparse")).copyto(buffer) if is_sparse(tensor) else set_to_zero([buffer])
     if heads or request.variables:
-        request.run(*graphs.merged(heads, head_grads))
+        merged = graphs.merged(heads, head_grads)
         recovery.wait()
-    if not request.retain:
-        clear(backward.calls)
+        run.has_left_the_plan = not backward.can_be_redone
+        request.run(*merged)
 
 
 def clear(calls: Sequence[Call]) -> None:

@@ -20,12 +20,13 @@ from ..graph.nodes import Operator
 from ..internals import blocks, casts, graphs, native, pools
 from ..internals.arrays import computing_device
 from ..internals.hooks import BackwardRequest, Original
-from ..tracing.tape import Call, Invocation, State, Tensor, calls_behind
+from ..tracing.tape import Call, Invocation, State, Tensor, calls_behind, next_serial
 from ..tracing.templates import expand, facts_of
 from ..tracing.threads import thread, untraced
 from ..tracing.writes import preserve
 from . import backward, barriers, explanations
 from .context import Context
+from .coverage import Coverage
 from .postponing import Postponed
 from .runner import Runner
 from .work import Backward
@@ -36,8 +37,9 @@ _MOST_UNSETTLED = 8  # calls outside `record` that wait for a read
 
 
 class Engine:
-    def __init__(self, context: Context, covers: Callable[[Block, Sequence[Any], bool], Any]) -> None:
-        self.context, self.tape, self.covers = context, context.tape, covers
+    def __init__(self, context: Context, coverage: Coverage) -> None:
+        self.context, self.tape = context, context.tape
+        self.covers, self.covers_bare = coverage.covers, coverage.covers_bare
         self._runner = Runner(context)
         self.calls = 0  # of outermost blocks
         self.as_written, self.planned = self._runner.as_written, self._runner.planned
@@ -59,12 +61,13 @@ class Engine:
 
     # Calls
 
-    def begin_call(self, block: Block, invocation: Invocation, device: str, signature: Hashable) -> None:
+    def begin_call(self, block: Block | None, invocation: Invocation, device: str, signature: Hashable) -> None:
         tape, device = self.tape, computing_device(device)
         if invocation.recording:
             recovery.begin_training_call()
         with self._runner.working([device]):
-            self.context.books.note_net(block)
+            if block is not None:
+                self.context.books.note_net(block)
             native.workspaces(self.context.books.account(device).ctx)
             calls = [*tape.run, *tape.pending]
             is_recording = any(tensor.in_graph and tensor.is_named for call in calls for tensor in call.living_outputs)
@@ -79,7 +82,7 @@ class Engine:
             ):
                 self.settle()
             if not self._unsettled:
-                tape.large_results.clear()
+                tape.results.large.clear()
                 for each in {device, *(name for name in self.context.books.accounts if name[:3] == device[:3])}:
                     self._review(each, invocation.recording)
                 options = invocation.fitting and invocation.recording and invocation.fitting.options
@@ -118,6 +121,7 @@ class Engine:
         """Under the lock."""
         if self.meetings.note(call):
             self.routines.rule_out()
+        self.as_written.tell_of_mending(call)
         with untraced():
             if self._runner.has_missed_a_failure:
                 with self._runner.working():
@@ -149,7 +153,7 @@ class Engine:
             if self._is_ahead:  # as when gradients add up: the engine would run all queued forward passes at once
                 self._is_ahead = False
                 recovery.wait()
-            tape.large_results.clear()
+            tape.results.large.clear()
             for device in routine.shares:
                 self._review(device, True)
             if not self.routines.follow(signature):
@@ -177,6 +181,11 @@ class Engine:
     # Values and gradients
 
     def read(self, tensor: Tensor) -> np.ndarray:
+        values = self._read(tensor)
+        self._hand_back()
+        return values
+
+    def _read(self, tensor: Tensor) -> np.ndarray:
         if recovery.is_an_operators_thread():
             return self.expose(tensor).asnumpy()
         self.meetings.wait_for_other_threads()
@@ -195,20 +204,30 @@ class Engine:
                 self._runner.take_back()
                 budget = self.context.books.budget(computing_device(tensor.spec.device))
                 if tensor.spec.nbytes > _STREAMED_SHARE * budget.total and tensor.base.data is None:
-                    return self.planned.run([tensor], is_streamed=True)
+                    return self.planned.run([tensor], is_streamed=True)[tensor]
             return self._runner.compute(tensor).asnumpy()
 
     def expose(self, tensor: Tensor) -> NDArray:
-        return barriers.expose(self._runner, tensor)
+        array = barriers.expose(self._runner, tensor)
+        self._hand_back()
+        return array
 
     def run_barrier(self, op: Operator, run: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, Call | None]:
-        return barriers.run(self._runner, op, run, inputs)
+        result = barriers.run(self._runner, op, run, inputs)
+        self._hand_back()
+        return result
+
+    def _hand_back(self) -> None:
+        """After a wait the script may refill a buffer that it shares with numpy or another process, and unseen."""
+        if self.tape.shared and not recovery.is_an_operators_thread():
+            self.before_write([tensor.storage for tensor in list(self.tape.shared)])
 
     def backward(self, request: BackwardRequest, heads: Sequence[Tensor]) -> None:
         head_grads = [each if each is None else graphs.twin(each) for each in request.head_grads]
         self.postponed.backward(Backward(request._replace(head_grads=head_grads), heads))
         if self.meetings.early:
             self.meetings.wait_for_other_threads()
+        self._hand_back()
 
     def _backward(self, asked: Backward) -> None:
         context, request = self.context, asked.request
@@ -244,7 +263,7 @@ class Engine:
     # The end of a step
 
     def _end_step(self) -> None:
-        self.tape.step += 1
+        self.tape.step = next_serial()
         self.tape.forget_leaves()
         self.as_written.end_step()
         self.routines.end_step()
@@ -270,6 +289,7 @@ class Engine:
             with self._runner.working():
                 if self.as_written.flush():
                     self._runner.succeeds()
+        self._hand_back()
 
     def preview(self) -> None:
         """Gives the nets their plans for calls whose backward pass has not been asked for yet."""
@@ -318,7 +338,7 @@ class Engine:
         with self._runner.working():
             if tape.pending or (tape.may_have_run and tape.run):
                 self._runner.commit()
-            if any(tensor.param is not None for tensor in at_stake()):
+            if any(tensor.param is not None or tensor.is_variable for tensor in at_stake()):
                 self._runner.decide_on_held()
             for tensor in at_stake():
                 if tensor.is_leaf or storages is not None:
@@ -348,9 +368,10 @@ class Engine:
         """Before the patches go: nothing on the tape may depend on arrays that the script can write to."""
         try:
             self.settle()
-        finally:
+        finally:  # what could not be computed now may be later, from copies
             pools.restore_reserves()
-        with self._runner.working():
-            for tensor in self.tape.stored:
-                if tensor.is_leaf and tensor.readers and tensor.rewritten is None:
-                    preserve(self.tape, tensor)
+            with self._runner.working():
+                self._runner.take_back()
+                for tensor in self.tape.stored:
+                    if tensor.is_leaf and tensor.readers and tensor.rewritten is None:
+                        preserve(self.tape, tensor)

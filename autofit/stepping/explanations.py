@@ -6,9 +6,13 @@ from typing import Any, Iterator, Sequence
 
 from ..devices.host import Outside
 from ..errors import DoesNotFitError, OutOfMemoryError, SplitError
+from ..graph.graph import Graph
 from ..graph.nodes import Node
+from ..graph.operators.own import BACKWARD_TRAINS
+from ..options import Options
 from ..planning import costs, notes
 from ..planning.plan import equal_sizes
+from ..planning.planner import is_live
 from ..planning.program import Program
 from ..planning.store import cache_folder
 from ..planning.strategies import IMPOSSIBLE, MicroBatches
@@ -19,6 +23,11 @@ from .budget import Budget
 FAILED = "an allocation failed"
 REFUSED = "the device grants less memory than before"
 RELIEVED = "memory has come free"
+GRAPH_OF_A_GRADIENT = (
+    "The budget may be exceeded: autograd.grad with create_graph runs whole, and keeps every value and its gradient "
+    'until the next backward pass. Give it fewer rows at a time, and add up the gradients with grad_req="add".'
+)
+_MOST_NAMES = 3
 
 
 def option(name: str, value: Any) -> str:
@@ -40,21 +49,17 @@ def sizes_of(program: Program, batch: int, other_batches: Sequence[int]) -> tupl
     return max(own or finer or [(batch,)], key=len)
 
 
-def _named(node: Node) -> str:
-    return f"{node.op.name} in {node.block}" if node.block else node.op.name
-
-
 def stages_of(program: Program) -> Iterator[str]:
     for stage in program.stages:
         first, last = stage.nodes[0], stage.nodes[-1]
-        span = _named(first) if first is last else f"{len(stage.nodes)} operators, {_named(first)} to {_named(last)}"
+        span = first.label if first is last else f"{len(stage.nodes)} operators, {first.label} to {last.label}"
         is_offloaded = any(value in program.setting.offloaded for node in stage.nodes for value in node.outputs)
         yield f"{stage.describe()}{', offloaded' * is_offloaded}: {span}"
 
 
 def _largest(nodes: Sequence[Node]) -> str:
     node = max((each for each in nodes if not each.is_view), key=lambda each: each.outputs[0].nbytes, default=None)
-    return "" if node is None else f"{_named(node)}, {size(node.outputs[0].nbytes)}"
+    return "" if node is None else f"{node.label}, {size(node.outputs[0].nbytes)}"
 
 
 def largest_whole(program: Program) -> str:
@@ -160,13 +165,15 @@ def overrun(peak: int, need: int, used: int, budget: Budget) -> str:
     )
 
 
-def live_batchnorm(micro_batch: int, batch: int, is_fixed: bool, budget: Budget, whole: int) -> str:
-    remedy = f"Leave {_name('micro_batch')} out" if is_fixed else more_memory(budget, whole)
-    return (
-        f"The net has live BatchNorm, which now normalises {micro_batch} rows at a time and not {batch}, so the "
-        f"gradient is not the whole batch's. {remedy}, or freeze the BatchNorm, or pass "
-        f"{option('batchnorm', 'per_micro_batch')} to accept this or {option('batchnorm', 'exact')} to forbid it."
-    )
+def other_remedy(options: Options, graph: Graph) -> str:
+    """For a step that no plan fits."""
+    if not options.splits:
+        return " Or use autofit.Trainer, which also splits the batch."
+    if not all(node.op.get(BACKWARD_TRAINS, True) for node in graph.nodes):
+        return " Or give backward the train_mode of record, without which BatchNorm cannot run in parts."
+    if options.batchnorm != "per_micro_batch" and any(map(is_live, graph.nodes)):
+        return f" Or pass {option('batchnorm', 'per_micro_batch')}, which changes the gradient."
+    return ""
 
 
 def slowdown(program: Program) -> float:
@@ -183,11 +190,11 @@ def is_slow(program: Program) -> str:
     )
 
 
-def batchnorm_forbids_micro_batch(micro_batch: int, rows: int) -> SplitError:
-    return SplitError(
-        f"The net has live BatchNorm, and {option('batchnorm', 'exact')} forbids a split, but "
-        f"{option('micro_batch', micro_batch)} is less than the batch of {rows}. Leave {_name('micro_batch')} out, or "
-        "freeze the BatchNorm (use_global_stats=True)."
+def mended_slopes(names: Sequence[str]) -> str:
+    which = ", ".join(names[:_MOST_NAMES]) + f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+    return (
+        f"Hybridized, plain MXNet gives PReLU a wrong gradient for its slope ({which}). autofit gives the true one, "
+        "which is that of the net without hybridize(), so this run differs from a plain one."
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from typing import Any, Mapping, Protocol, Sequence
 
@@ -11,6 +12,8 @@ from ..internals import blocks
 from ..options import Options
 from ..planning.plan import Plan
 from ..profile import PeakGauge
+
+_serials = itertools.count(1)
 
 
 class Member(Protocol):
@@ -27,12 +30,17 @@ class Fitting:
 
     def __init__(self, net: Block) -> None:
         self.net, self.options = net, Options()
-        self.blocks = blocks.walk(net)
+        self.serial = next(_serials)  # unlike an id, never another fitting's
+        self._note_blocks()
         self.plan: Plan | None = None
         self.cause: str | None = None  # of a change of plan since the last step
         self.gauge: PeakGauge | None = None
         self.training_calls = 0
         self._members: list[weakref.ref[Member]] = []
+
+    def _note_blocks(self) -> None:
+        self.blocks = blocks.walk(self.net)
+        self.kinds = " ".join(type(block).__name__ for block in self.blocks)
 
     @property
     def members(self) -> list[Member]:
@@ -51,7 +59,7 @@ class Fitting:
         self._members = [weakref.ref(member) for member in members]
         given = {name: value for member in members for name, value in member.options.items()}
         self.options = Options(**{**defaults, **given}, splits=bool(self.trainers))
-        self.blocks = blocks.walk(self.net)
+        self._note_blocks()
         if self.gauge is not None and not (members and self.options.measure_peaks):
             self.gauge.close()
             self.gauge = None

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Sequence
+from typing import Mapping, Sequence
 
 import mxnet as mx
+import numpy as np
 
 from ..devices import recovery
 from ..devices.recovery import AllocationFailed
@@ -19,8 +20,9 @@ from ..tracing.tape import Call, Tensor
 from . import explanations
 from .choosing import Chooser, Share
 from .context import Context
-from .delivery import Protect, deliver
+from .delivery import Delivery
 from .meetings import lacks_twins
+from .rollback import saved_statistics
 from .work import Backward, Work, gather, owes_statistics
 
 MOST_FAILURES = 6
@@ -28,8 +30,8 @@ _MOST_IDLE_PLACES = 3  # times what a step offloads
 
 
 class Planned:
-    def __init__(self, context: Context, protect: Protect) -> None:
-        self._context, self._tape, self._protect = context, context.tape, protect
+    def __init__(self, context: Context) -> None:
+        self._context, self._tape = context, context.tape
         self._chooser, self.spill = Chooser(context), context.spill
         self.owed: list[Call] = []  # BatchNorms whose statistics plain Gluon would have moved by now
         self.tripwires: set[str | None] = set()  # variables that stand where untraced code took a value
@@ -38,8 +40,10 @@ class Planned:
     def searches(self) -> int:
         return self._chooser.searches
 
-    def run(self, targets: Sequence[Tensor] = (), backward: Backward | None = None, is_streamed: bool = False) -> Any:
-        """Computes the targets, and gives the backward pass's gradients. A streamed target is returned."""
+    def run(
+        self, targets: Sequence[Tensor] = (), backward: Backward | None = None, is_streamed: bool = False
+    ) -> Mapping[Tensor, np.ndarray]:
+        """Computes the targets, and gives the backward pass's gradients. Streamed targets are returned."""
         recovery.wait()
         work = gather(targets, list(self._tape.detached), () if targets else self.owed, backward, is_streamed)
         if lacks_twins(work.snapshot.calls):
@@ -52,20 +56,21 @@ class Planned:
             try:
                 work, shares = self._admitted(work)
                 run = self._prepared(work, shares, backward)
-                machines = self._execute(work, shares, run)
+                with recovery.attempt():
+                    run.restore = saved_statistics(work.state)
+                    delivery = Delivery(self._tape, work, run, self._execute(work, shares, run), backward)
                 break
             except AllocationFailed as failure:
                 self._step_back(work, shares, run, failure, failures)
             except mx.MXNetError as error:
                 raise self._located(work, shares, error) from None
-        assert run is not None
         for share in shares:
             share.choice.has_run = True
-        streamed = deliver(self._tape, work, run, machines, backward, self._protect)
+        delivery.commit()
         self.owed = list(filter(owes_statistics, self.owed))  # or the update would copy each weight that they read
         if backward is None:
             self._context.journal.close()
-        return streamed
+        return delivery.streamed
 
     def preview(self, backward: Backward) -> None:
         work, shares = self._chooser.shares(gather((), (), (), backward, False))
@@ -133,15 +138,15 @@ class Planned:
         """All devices queue one piece of work before any is waited for."""
         machines = [Machine(share.choice.program, run) for share in shares]
         try:
-            with recovery.attempt():
-                for machine in machines:
-                    heads = {value.origin: value for value in machine.program.graph.heads}
-                    for value, gradient in work.seeds:
-                        if value.origin in heads:
-                            machine.seed(heads[value.origin], gradient)
-                for awaited in pacing.together([machine.run() for machine in machines]):
-                    pacing.wait_for(awaited)
-                run.sums.finish()
+            for machine in machines:
+                heads = {value.origin: value for value in machine.program.graph.heads}
+                for value, gradient in work.seeds:
+                    if value.origin in heads:
+                        machine.seed(heads[value.origin], gradient)
+            for awaited in pacing.together([machine.run() for machine in machines]):
+                pacing.wait_for(awaited)
+            run.sums.finish()
+            recovery.wait()
         finally:
             while run.places:
                 run.places.pop().close()
@@ -178,7 +183,8 @@ class Planned:
 
         run = Run(work.snapshot, ParameterSums({}, set(), set()), self.spill, before_each=watch, is_forward_only=True)
         try:
-            self._execute(work, shares, run)
+            with recovery.attempt():
+                self._execute(work, shares, run)
         except mx.MXNetError:
             call = work.snapshot.calls[latest[0].origin] if latest else None
             if call is not None and call.line is not None:

@@ -14,7 +14,7 @@ from typing import Hashable, Sequence
 
 from ..devices import recovery
 from ..planning.plan import Plan
-from ..tracing.tape import LARGE
+from ..tracing.results import LARGE
 from ..tracing.threads import thread
 from .as_written import Forecast, Share
 from .context import Context
@@ -22,6 +22,7 @@ from .fitting import Fitting
 
 CALM_STEPS = 8  # traced, before one goes straight through
 _ROOM_TO_SPARE = 2  # times the need
+_DRIFT = 0.05  # of the limit
 _MOST_ROUTINES = 256
 
 
@@ -30,6 +31,8 @@ class Routine:
     """All that steps with the same first call have done."""
 
     calm_steps: int = 0
+    patience: int = CALM_STEPS
+    in_use: dict[str, int] = field(default_factory=dict)  # of each limited device, when the first went untraced
     results: int = 0  # the bytes of those that the script held when the calm began
     leaves_a_graph: bool = False  # for a later backward pass, as a GAN's generator does
     calls: collections.Counter[Hashable] = field(default_factory=collections.Counter)
@@ -60,7 +63,7 @@ class Routines:
 
     def ready(self, first: Hashable) -> Routine | None:
         routine = self._routines.get(first)
-        return routine if routine is not None and routine.calm_steps >= CALM_STEPS else None
+        return routine if routine is not None and routine.calm_steps >= routine.patience else None
 
     # A step that goes straight through
 
@@ -70,6 +73,9 @@ class Routines:
         context, routine = self._context, self.ready(first)
         if routine is None or any(tensor.readers for tensor in context.tape.stored):
             return False
+        if self._has_piled_up(routine):
+            routine.calm_steps, routine.patience = 0, routine.patience * CALM_STEPS
+            return False
         for device, share in routine.shares.items():
             if not context.admit(context.books.account(device), share.need, share.budget, can_redo=False):
                 return False
@@ -77,6 +83,15 @@ class Routines:
             fitting.plan, fitting.training_calls = plan, fitting.training_calls + 1
         self._first, thread.expected = first, dict(routine.calls)
         return True
+
+    def _has_piled_up(self, routine: Routine) -> bool:
+        """Untraced results are not counted, so the device is watched. Without a limit, asking it for room does that."""
+        for device, share in routine.shares.items():
+            if share.budget.limit:
+                in_use = self._context.books.account(device).device.in_use()
+                if in_use - routine.in_use.setdefault(device, in_use) > max(LARGE, _DRIFT * share.budget.limit):
+                    return True
+        return False
 
     def depart(self) -> None:
         """What has run stays MXNet's, and holds its memory until backward."""
@@ -90,7 +105,7 @@ class Routines:
     def watch(self, first: Hashable) -> None:
         self._refresh()
         self._first, thread.log = first, None
-        if self._routines.get(first, Routine()).calm_steps >= CALM_STEPS - 1:
+        if (routine := self._routines.get(first, Routine())).calm_steps >= routine.patience - 1:
             self._calls_before = {id(each): each.training_calls for each in self._context.fittings()}
             thread.log = collections.Counter([first])
 
@@ -110,10 +125,13 @@ class Routines:
         if not shares or self._context.by_hand or not is_roomy:
             return self.rule_out()
         routine = self._routines.setdefault(self._first, Routine())
-        results = sum(each.spec.nbytes for each in self._context.tape.stored if each.is_held and each.source is None)
+        results = sum(
+            sum(self._context.tape.held_sizes(device).values()) for device in {each.device for each in shares}
+        )
         if routine.calm_steps <= 1 or results > routine.results + LARGE:  # untraced, nothing would see them pile up
             routine.calm_steps, routine.results = min(routine.calm_steps, 1), results
         routine.calm_steps += 1
+        routine.in_use.clear()
         routine.leaves_a_graph |= any(each.in_graph for call in self._context.tape.run for each in call.living_outputs)
         for share in shares:
             if share.need.total >= routine.shares.get(share.device, share).need.total:

@@ -13,6 +13,8 @@ from mxnet.ndarray import NDArray
 from ..devices import recovery
 from ..devices.recovery import AllocationFailed
 from ..internals import casts, invoking, native
+from ..internals.graphs import keeping_modes
+from ..internals.interrupts import held
 from ..tracing.tape import Tensor
 from ..tracing.templates import expand, facts_of
 from ..tracing.threads import thread, untraced
@@ -29,8 +31,8 @@ class Runner:
     def __init__(self, context: Context) -> None:
         self.context, self.tape = context, context.tape
         self.lock = threading.RLock()
-        self.as_written = AsWritten(context, functools.partial(protect, self.tape))
-        self.planned = Planned(context, functools.partial(protect, self.tape))
+        self.as_written = AsWritten(context, functools.partial(protect, self.tape), self.step_back)
+        self.planned = Planned(context)
         self.meetings, self.routines = Meetings(), Routines(context)
         self.catch_up: Callable[[Sequence[str] | None], None] = lambda _: None  # runs postponed backward passes
         self._failures_seen = recovery.record.count
@@ -46,16 +48,13 @@ class Runner:
         self.catch_up(devices)
         # The script may have left the scope in which its calls had scalars.
         shapes = mx.np_shape() if self.tape.numpy_style and not mx.is_np_shape() else contextlib.nullcontext()
-        with self.lock, untraced(), shapes:
-            # Not `pause`, which puts a flag back only if it has itself changed it.
-            was_recording, was_training = mx.autograd.set_recording(False), mx.autograd.is_training()
+        with held(self.lock), untraced(), shapes, keeping_modes():
+            mx.autograd.set_recording(False)
             try:
                 if self.has_missed_a_failure:
                     self.take_back()
                 yield
             finally:
-                mx.autograd.set_recording(was_recording)
-                mx.autograd.set_training(was_training)
                 self._failures_seen = recovery.record.count
 
     @contextlib.contextmanager
@@ -135,7 +134,7 @@ class Runner:
         return tensor.array
 
     def decide_on_held(self) -> None:
-        held = (each for each in self.tape.detached if each.is_held and each.data is None and not each.is_leaf)
-        is_undecided = any(not (each.requires_grad or each.is_recipe) for each in held)
+        unread = (each for each in self.tape.detached if each.is_held and each.data is None and not each.is_leaf)
+        is_undecided = any(not (each.requires_grad or each.is_recipe) for each in unread)
         if is_undecided or any(map(owes_statistics, self.planned.owed)):
             self.planned.run()

@@ -8,13 +8,14 @@ from typing import Callable, Iterable, Sequence
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
-from ..errors import ReplayError
+from ..errors import ReplayError, SplitError
 from ..execution.batchnorm import moves_in_forward
 from ..execution.gradients import is_sparse
 from ..graph import traits
 from ..graph.graph import Graph
-from ..graph.nodes import Value
+from ..graph.nodes import Node, Value
 from ..graph.operators import record_of
+from ..graph.operators.own import BACKWARD_TRAINS
 from ..graph.recipes import TRIFLE, worth_keeping
 from ..internals import graphs
 from ..internals.hooks import BackwardRequest
@@ -36,6 +37,16 @@ class Backward:
         self.calls = calls_behind(self.heads, lambda tensor: tensor.in_graph)
         read = dict.fromkeys((*self.heads, *(tensor for call in self.calls for tensor in call.inputs)))
         self.leaves = [tensor for tensor in read if tensor.is_leaf and tensor.in_graph]
+
+    @property
+    def leaves_the_tape(self) -> bool:
+        """Whether it goes on into a graph that MXNet holds."""
+        return any(tensor.param is None and not tensor.is_variable for tensor in self.leaves)
+
+    @property
+    def can_be_redone(self) -> bool:
+        """Once it has written some gradients."""
+        return all(tensor.grad_req == "write" for tensor in self.leaves)
 
     def refuse_if_cleared(self) -> None:
         is_cleared = any(tensor.cleared_at > call.serial[0] for call in self.calls for tensor in call.inputs)
@@ -62,6 +73,12 @@ class Work:
     moving: list[int]  # the origins of the BatchNorms whose running statistics move, in plain Gluon's order
     held: list[Tensor]  # those whose fate this run decides
     lasting: Callable[[Sequence[Value]], frozenset[int]]  # given the extras that are kept
+
+    @property
+    def state(self) -> list[Tensor]:
+        """The running statistics that operators move by themselves, and not through the plan."""
+        inputs = (self.snapshot.calls[node.origin].inputs for node in self.graph.unrepeatable)
+        return [tensor for tensors in inputs for tensor in tensors if tensor.is_state]
 
     def with_extras(self, kept: Sequence[Value]) -> Work:
         return replace(self, graph=replace(self.graph, extras=kept, lasting=self.lasting(kept)))
@@ -92,7 +109,10 @@ def gather(
 
     is_variable = _variables(backward)
     reached = _reached(backward, is_variable) if backward else []
-    in_backward = [call for call in reached if _is_live(call) and not moves_in_forward(call.op, call.specs[0].device)]
+    trains = backward is None or backward.request.train_mode
+    in_backward = [
+        call for call in reached if trains and _is_live(call) and not moves_in_forward(call.op, call.specs[0].device)
+    ]
     loss_layers = [call for call in reached if record_of(call.op).is_loss_layer]
     due = [*in_backward, *loss_layers, *owed]
     heads = [head for head in (backward.heads if backward else ()) if head.requires_grad]
@@ -118,10 +138,12 @@ def gather(
     snapshot = Snapshot(calls, is_leaf, is_variable)
     origins = {call: at for at, call in enumerate(snapshot.calls)}
     wanted = snapshot.values_of(targets)
-    seeds: list[tuple[Value, NDArray | float]] = [
-        (snapshot.value_of(head), 1.0 if gradient is None else gradient)
-        for head, gradient in (zip(backward.heads, backward.request.head_grads) if backward else ())
-    ]
+    for call in (each for each in reached if each.training != trains and each in origins):
+        _mark_other_mode(snapshot.nodes[origins[call]])
+    given = zip(backward.heads, backward.request.head_grads) if backward else ()
+    # Of a head that is given twice, MXNet keeps only the last gradient.
+    last = {snapshot.value_of(head): 1.0 if gradient is None else gradient for head, gradient in given}
+    seeds: list[tuple[Value, NDArray | float]] = list(last.items())
     graph = Graph(
         snapshot.nodes, wanted, [value for value, _ in seeds if value.requires_grad], entries=snapshot.entries
     )
@@ -166,6 +188,17 @@ def gather(
     if backward is not None:
         _refuse_if_overwritten(snapshot, graph)
     return Work(snapshot, graph, seeds, moving, held, lasting)
+
+
+def _mark_other_mode(node: Node) -> None:
+    """BatchNorm's backward pass follows the mode that `backward` is given, whatever that of its forward pass was."""
+    if traits.is_synchronised(node.op, True):
+        raise SplitError(
+            "In a step that does not fit, SyncBatchNorm needs one mode for both passes. Give backward the train_mode "
+            "of record."
+        )
+    if traits.is_live_batchnorm(node.op, True):
+        node.op = node.op.with_attrs(**{BACKWARD_TRAINS: not node.training})
 
 
 def _in_backward_order(batchnorms: Sequence[Call], heads: Sequence[Tensor]) -> Sequence[Call]:

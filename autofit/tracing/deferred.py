@@ -17,10 +17,10 @@ from mxnet.ndarray.ndarray import _get_index_range
 
 from ..graph.nodes import Operator, Shape, Spec
 from ..graph.operators.own import ALIAS
-from ..internals import graphs
+from ..internals import graphs, invoking
 from ..internals.arrays import context_of, unallocated
 from ..internals.hooks import BackwardRequest
-from .tape import LARGE, Tensor
+from .tape import Tensor
 
 if TYPE_CHECKING:
     from mxnet.ndarray import NDArray as _Array
@@ -96,8 +96,8 @@ def alias_of(array: Any) -> Alias | None:
     alias = _aliases.get(id(array))
     if alias is None or not (tensor := alias.tensor).is_leaf:
         return alias
-    if tensor.spec.nbytes >= LARGE and alias.cell.tensor.source is None:
-        alias.tracer.tape.large_results.add(tensor.storage)
+    if (root := alias.cell.tensor).source is None:
+        alias.tracer.tape.results.note(tensor.array, root.spec)
     become_real(array, tensor.array)
     return None
 
@@ -183,7 +183,8 @@ class _Deferring(_Array, metaclass=_PassesForReal):
         alias = alias_of(self)
         if alias is None:
             return self.grad
-        return alias.cell.tensor.array.grad if _stands_for_a_real_array(alias) else None
+        found = alias.cell.tensor.array.grad if _stands_for_a_real_array(alias) else None
+        return found.as_np_ndarray() if found is not None and _is_numpy_style(self) else found
 
     @_or_real
     def asnumpy(self, alias: Alias) -> np.ndarray:
@@ -209,15 +210,29 @@ class _Deferring(_Array, metaclass=_PassesForReal):
     @_or_real
     def copyto(self, alias: Alias, other: Any) -> Any:
         if not isinstance(other, mx.Context):
-            if other is self or not isinstance(other, NDArray):
-                return NDArray.copyto(self, other)
-            return mx.nd._internal._copyto(self.as_nd_ndarray(), out=other)
+            if other is self or not isinstance(other, self.real_class):
+                return self.real_class.copyto(self, other)
+            return invoking.copy_into(self, other)
         if other.device_type == "cpu_shared":
             return alias.tracer.barrier("_copyto", lambda real: real.copyto(other), [self])
         spec = alias.spec._replace(device=str(other))
         return alias.tracer.note(_COPY if spec == alias.spec else _COPY_ACROSS, [self], [spec], _is_numpy_style(self))[
             0
         ]
+
+    @_or_real
+    def _slice(self, alias: Alias, start: int | None, stop: int | None) -> NDArray:
+        start, stop, _ = _get_index_range(start, stop, self.shape[0])
+        if not 0 <= start < stop <= self.shape[0]:
+            return alias.tracer.barrier("slice", lambda real: real._slice(start, stop), [self])
+        return _sliced(self, alias, [slice(start, stop)])
+
+    @_or_real
+    def _at(self, alias: Alias, index: int) -> NDArray:
+        if not -self.shape[0] <= index < self.shape[0]:
+            raise IndexError(f"index {index} is out of bounds for axis 0 with size {self.shape[0]}")
+        index, shape = int(index) % self.shape[0], self.shape[1:] or (() if mx.is_np_shape() else (1,))
+        return _view_as(_sliced(self, alias, [slice(index, index + 1)]), shape)
 
     def _restyled(self, is_numpy_style: bool) -> NDArray:
         if (alias := alias_of(self)) is None or is_numpy_style == _is_numpy_style(self):
@@ -260,48 +275,50 @@ def _hashable(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
+def _reshaped(array: NDArray, alias: Alias, *args: Any, **options: Any) -> NDArray:
+    named = tuple((name, _hashable(value)) for name, value in options.items())
+    op, shape = _reshape(alias.spec.shape, tuple(map(_hashable, args)), named)
+    return alias.tracer.view(array, View(op, shape, mx.autograd.is_recording()))
+
+
+def _cast(array: NDArray, alias: Alias, dtype: Any, copy: bool) -> NDArray:
+    if not copy and np.dtype(dtype) == alias.spec.dtype:
+        return array
+    spec = alias.spec._replace(dtype=np.dtype(dtype))
+    op = Operator("Cast", {"dtype": (spec.dtype.names or [spec.dtype.name])[0]})
+    return alias.tracer.note(op, [array], [spec], _is_numpy_style(array))[0]
+
+
+def _indexed(array: NDArray, alias: Alias, key: tuple[Any, ...], in_general: Callable[..., NDArray]) -> NDArray:
+    """By numbers and slices. `in_general` is MXNet's own method, which copies with an operator."""
+    shape = np.broadcast_to(False, array.shape)[key].shape or (() if _is_numpy_style(array) else (1,))
+    given = zip((each for each in key if each is not None), array.shape)
+    slices = [each if isinstance(each, slice) else slice(each % size, each % size + 1) for each, size in given]
+    if not math.prod(shape):
+        return alias.tracer.barrier("slice", lambda real: real[key], [array])
+    if not array._basic_indexing_slice_is_contiguous(tuple(slices), array.shape):
+        return in_general(array, key)
+    return _view_as(_sliced(array, alias, slices), shape)
+
+
+def _view_as(array: NDArray, shape: Shape) -> NDArray:
+    return array.reshape_view(shape) if _is_numpy_style(array) else array.reshape(shape)
+
+
 class Deferred(_Deferring, NDArray):
     __slots__ = ()
 
     @_or_real
     def reshape(self, alias: Alias, *args: Any, **options: Any) -> NDArray:
-        named = tuple((name, _hashable(value)) for name, value in options.items())
-        op, shape = _reshape(alias.spec.shape, tuple(map(_hashable, args)), named)
-        return alias.tracer.view(self, View(op, shape, mx.autograd.is_recording()))
+        return _reshaped(self, alias, *args, **options)
 
     @_or_real
     def astype(self, alias: Alias, dtype: Any, copy: bool = True) -> NDArray:
-        if not copy and np.dtype(dtype) == alias.spec.dtype:
-            return self
-        spec = alias.spec._replace(dtype=np.dtype(dtype))
-        return alias.tracer.note(
-            Operator("Cast", {"dtype": (spec.dtype.names or [spec.dtype.name])[0]}), [self], [spec]
-        )[0]
-
-    @_or_real
-    def _slice(self, alias: Alias, start: int | None, stop: int | None) -> NDArray:
-        start, stop, _ = _get_index_range(start, stop, self.shape[0])
-        if not 0 <= start < stop <= self.shape[0]:
-            return alias.tracer.barrier("slice", lambda real: real._slice(start, stop), [self])
-        return _sliced(self, alias, [slice(start, stop)])
-
-    @_or_real
-    def _at(self, alias: Alias, index: int) -> NDArray:
-        if not -self.shape[0] <= index < self.shape[0]:
-            raise IndexError(f"index {index} is out of bounds for axis 0 with size {self.shape[0]}")
-        index = int(index) % self.shape[0]
-        return _sliced(self, alias, [slice(index, index + 1)]).reshape(self.shape[1:] or (1,))
+        return _cast(self, alias, dtype, copy)
 
     @_or_real
     def _get_nd_basic_indexing(self, alias: Alias, key: tuple[Any, ...]) -> NDArray:
-        shape = np.broadcast_to(False, self.shape)[key].shape or (1,)
-        given = zip((each for each in key if each is not None), self.shape)
-        slices = [each if isinstance(each, slice) else slice(each % size, each % size + 1) for each, size in given]
-        if not math.prod(shape):
-            return alias.tracer.barrier("slice", lambda real: real[key], [self])
-        if not self._basic_indexing_slice_is_contiguous(tuple(slices), self.shape):
-            return NDArray._get_nd_basic_indexing(self, key)
-        return _sliced(self, alias, slices).reshape(shape)
+        return _indexed(self, alias, key, NDArray._get_nd_basic_indexing)
 
 
 def _sliced(array: NDArray, alias: Alias, slices: list[slice]) -> NDArray:
@@ -309,7 +326,7 @@ def _sliced(array: NDArray, alias: Alias, slices: list[slice]) -> NDArray:
     shape, bounds = list(alias.spec.shape), list(_bounds(slices, alias.spec.shape))
     shape[: len(bounds)] = [size if begin is None else end - begin for (begin, end), size in zip(bounds, shape)]
     if tuple(shape) == alias.spec.shape:
-        return array.reshape(shape)
+        return _view_as(array, tuple(shape))
     begins, ends = zip(*bounds)
     view = View(Operator("slice", {"begin": begins, "end": ends}), tuple(shape), mx.autograd.is_recording())
     return alias.tracer.view(array, view)
@@ -326,5 +343,21 @@ class DeferredNumpy(_Deferring, mx.np.ndarray):
     real_class = mx.np.ndarray
 
     @_or_real
-    def __getitem__(self, alias: Alias, key: Any) -> NDArray:
-        return alias.tracer.barrier("slice", lambda real: real[key], [self])
+    def reshape_view(self, alias: Alias, *args: Any, **options: Any) -> NDArray:
+        return _reshaped(self, alias, *args, **options)
+
+    @_or_real
+    def astype(
+        self, alias: Alias, dtype: Any, order: Any = "K", casting: str = "unsafe", subok: bool = True, copy: bool = True
+    ) -> NDArray:
+        if order not in (None, "K", "C") or casting != "unsafe" or not subok:
+            return mx.np.ndarray.astype(self, dtype, order, casting, subok, copy)  # which raises
+        return _cast(self, alias, dtype, copy)
+
+    @_or_real
+    def _get_np_basic_indexing(self, alias: Alias, key: tuple[Any, ...]) -> NDArray:
+        return _indexed(self, alias, key, mx.np.ndarray._get_np_basic_indexing)
+
+    @_or_real
+    def _get_np_boolean_indexing(self, alias: Alias, key: NDArray, *_: Any) -> NDArray:
+        return alias.tracer.barrier("_contrib_boolean_mask", lambda real, mask: real[mask], [self, key])

@@ -17,7 +17,8 @@ from ..internals import graphs, invoking, native
 from ..internals.arrays import spec_of
 from ..internals.hooks import Original
 from .deferred import Alias, Cell, alias_of, become_deferred
-from .tape import LARGE, State, Tensor
+from .results import LARGE
+from .tape import State, Tensor
 from .templates import outputs_of
 from .threads import thread
 
@@ -49,7 +50,7 @@ def _known(handle: int, keys: tuple[str, ...], values: tuple[str, ...]) -> _Know
 
 def _device_of(op: Operator, arrays: Sequence[NDArray], out: Any) -> str | None:
     array = arrays[0] if arrays else out
-    return str(array.context) if isinstance(array, NDArray) else op.attrs.get("ctx")
+    return str(array.ctx) if isinstance(array, NDArray) else op.attrs.get("ctx")
 
 
 def invoke(
@@ -57,6 +58,8 @@ def invoke(
 ) -> Any:
     known = _known(handle, tuple(keys), tuple(map(str, values)))
     effect = known.effects[mx.autograd.is_training()]
+    begins = out is None and effect in _TRACEABLE and tracer.may_begin_bare(arrays) and _joins(tracer, known.op, arrays)
+    begins = begins and not tracer.begins_routine(known.key, arrays)
     if (
         out is None
         and (effect in _TRACEABLE or effect is Effect.SAMPLES)
@@ -64,12 +67,15 @@ def invoke(
         and tracer.goes_straight(known.key, arrays)
     ):
         return original(handle, arrays, keys, values, out, *flags)
+    if begins:
+        tracer.begin_bare(known.key, arrays)
     is_deferred = any(map(alias_of, arrays)) or not thread.sparse.keys().isdisjoint(map(id, arrays))
 
     def at_once(*given: NDArray, out: Any = out) -> Any:
         return original(handle, given, keys, values, out, *flags)
 
-    is_of_the_step = is_deferred or (out is None and _reads_a_large_result(tracer, arrays))
+    # An output that has been read is real, but what the script goes on to do with it is under the limit too.
+    is_of_the_step = is_deferred or (out is None and tracer.tape.results.has_any(arrays, only_large=True))
     if effect in _TRACEABLE and (
         is_of_the_step or (out is None and thread.is_open and _joins(tracer, known.op, arrays))
     ):
@@ -93,13 +99,10 @@ def invoke(
         return tracer.barrier(known.op.name, at_once, arrays)
     if is_deferred and effect is Effect.WRITES:  # no gradient passes, so the step's graph is not left here
         return at_once(*(array.detach() if alias_of(array) and array is not out else array for array in arrays))
-    return at_once(*arrays)
-
-
-def _reads_a_large_result(tracer: Tracer, arrays: Sequence[NDArray]) -> bool:
-    """An output that has been read is real, but what the script goes on to do with it is under the limit too."""
-    results = tracer.tape.large_results
-    return bool(results) and any(native.storage_id(array.handle.value) in results for array in arrays)
+    made = at_once(*arrays)
+    if out is None and isinstance(made, NDArray) and tracer.tape.results.has_any(arrays):
+        tracer.tape.results.note(made, spec_of(made), is_traced=False)
+    return made
 
 
 def _joins(tracer: Tracer, op: Operator, arrays: Sequence[NDArray]) -> bool:

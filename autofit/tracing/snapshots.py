@@ -58,7 +58,9 @@ class Snapshot:
         self.entries: dict[Value, Entry] = {}
         self._values: dict[Tensor, Value] = {}
         self._is_variable = is_variable
-        for call in _in_order(calls):
+        calls = _in_order(calls)
+        self._has_blocks = any(call.entry and not call.entry[0].is_bare for call in calls)
+        for call in calls:
             inputs = tuple(map(self.value_of, call.inputs))
             if call.op.name == ALIAS or (compiled is not None and call.op is OUTPUT):
                 self._values.update(dict.fromkeys(call.living_outputs, inputs[0]))
@@ -79,7 +81,7 @@ class Snapshot:
             self.nodes.append(node)
 
     def _note_entry(self, call: Call, value: Value) -> None:
-        if call.entry is not None:
+        if call.entry is not None and not (call.entry[0].is_bare and self._has_blocks):
             invocation, axis = call.entry
             if invocation not in self.invocations:
                 self.invocations.append(invocation)

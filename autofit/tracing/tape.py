@@ -19,11 +19,13 @@ from mxnet.util import is_np_shape
 from ..graph.nodes import Operator, Spec
 from ..internals import blocks, graphs, native
 from ..internals.arrays import spec_of
+from ..internals.interrupts import held
+from .results import Results
 
 if TYPE_CHECKING:
     from .templates import Body
 
-LARGE = 1 << 20  # bytes
+_MOST_STALE_STORAGES = 1024
 _serials = itertools.count(1)
 
 
@@ -47,7 +49,9 @@ class Tensor:
     readers = 0  # living calls
     waiting = 0  # pending calls
     param: Parameter | None = None
-    grad_req = "write"
+    grad_req: str | None = None  # of a variable; None also for one whose marking was not seen
+    is_variable = False  # it has a gradient buffer, and is no parameter
+    is_state = False  # running statistics, which forward and backward passes move unseen
     source: NDArray | None = None  # the script's own array, which keeps its id taken
     storage = 0
     is_detached = False  # a leaf that detached calls read
@@ -92,9 +96,10 @@ class Tensor:
 class Invocation:
     """One call of a net."""
 
-    def __init__(self, name: str, fitting: Any, recording: bool, is_net: bool) -> None:
+    def __init__(self, name: str, fitting: Any, recording: bool, is_net: bool, is_bare: bool = False) -> None:
         """`fitting` is None for a block that nothing trains. A fitted net's child has its fitting, but is no net."""
         self.name, self.fitting, self.recording, self.is_net = name, fitting, recording, is_net
+        self.is_bare = is_bare  # the script's own operators under `record`, outside any block
 
 
 class Call:
@@ -175,13 +180,17 @@ class Tape:
         self.params: weakref.WeakSet[Parameter] = weakref.WeakSet()  # of all traced blocks and calls
         self.owners: weakref.WeakValueDictionary[int, Parameter] = weakref.WeakValueDictionary()  # by the array's id
         self.numpy_style: weakref.WeakSet[Call] = weakref.WeakSet()  # made under numpy's semantics of shapes
-        self.large_results: set[int] = set()  # the storages of those that have become real since the last call began
+        self.results = Results()
+        self.grad_reqs: dict[int, str] = {}  # of variables that are no parameters, by their gradient's storage
+        self.exported: set[int] = set()  # the storages that have gone to other libraries
+        self.shared: weakref.WeakSet[Tensor] = weakref.WeakSet()  # leaves that can be written past MXNet
         self.is_mixed = False  # a pending call reads a detached one
-        self.step = 0  # moves whenever no earlier call bears on the later ones
+        self.step = next_serial()  # moves whenever no earlier call bears on the later ones
         self.breaks = 0  # moves whenever results may have left the tape as real arrays
         self._leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._stored: weakref.WeakSet[Tensor] = weakref.WeakSet()
-        self._by_storage: dict[int, list[weakref.ref[Tensor]]] | None = None
+        self._by_storage: dict[int, weakref.WeakSet[Tensor]] = {}
+        self._storing = threading.RLock()  # any thread may take an array as a leaf, outside the engine's lock
 
     @property
     def run(self) -> list[Call]:
@@ -213,7 +222,12 @@ class Tape:
                 if self._run:  # if making it has failed, that must not be taken for a failure of what can be redone
                     array.wait_to_read()
                 leaf.requires_grad = leaf.in_graph = graphs.takes_gradient(array)
+                if leaf.in_graph and (buffer := array.grad) is not None:
+                    leaf.is_variable, leaf.grad_req = True, self.grad_reqs.get(native.storage_id(buffer.handle.value))
             self.store(leaf, graphs.twin(array))
+            is_shared = leaf.storage in self.exported or leaf.spec.device.startswith("cpu_shared")
+            if leaf.param is None and (is_shared or native.has_foreign_memory(array)):
+                self.shared.add(leaf)
         return leaf
 
     def forget_leaves(self) -> None:
@@ -223,9 +237,14 @@ class Tape:
 
     def store(self, tensor: Tensor, data: NDArray) -> None:
         """Gives it data that the script may be able to write to."""
-        tensor.data, tensor.storage = data, native.storage_id(data.handle.value)
-        self._stored.add(tensor)
-        self._by_storage = None
+        with held(self._storing):
+            tensor.data, tensor.storage = data, native.storage_id(data.handle.value)
+            self._stored.add(tensor)
+            if len(self._by_storage) > 2 * len(self._stored) + _MOST_STALE_STORAGES:
+                self._by_storage = {storage: tensors for storage, tensors in self._by_storage.items() if tensors}
+            if tensor.storage not in self._by_storage:
+                self._by_storage[tensor.storage] = weakref.WeakSet()
+            self._by_storage[tensor.storage].add(tensor)
 
     def make_leaf(self, tensor: Tensor, data: NDArray) -> None:
         tensor.call = tensor.producer = None
@@ -233,20 +252,22 @@ class Tape:
 
     @property
     def stored(self) -> list[Tensor]:
-        return [tensor for tensor in list(self._stored) if tensor.data is not None]
+        with held(self._storing):
+            return [tensor for tensor in self._stored if tensor.data is not None]
+
+    def held_sizes(self, device: str) -> dict[int, int]:
+        """Of the results that the script holds, by their storage."""
+        held = (each for each in self.stored if each.is_held and each.source is None and each.spec.device == device)
+        return {**{each.storage: each.spec.nbytes for each in held}, **self.results.sizes_on(device)}
 
     @property
     def may_have_stored(self) -> bool:
         return bool(self._stored)
 
     def stored_in(self, storages: Iterable[int]) -> list[Tensor]:
-        if (index := self._by_storage) is None:
-            index = {}
-            for tensor in self.stored:
-                index.setdefault(tensor.storage, []).append(weakref.ref(tensor))
-            self._by_storage = index
-        found = (reference() for storage in storages for reference in index.get(storage, ()))
-        return [tensor for tensor in found if tensor is not None and tensor.data is not None]
+        with held(self._storing):
+            found = [(tensor, each) for each in storages for tensor in self._by_storage.get(each, ())]
+        return [tensor for tensor, storage in found if tensor.storage == storage and tensor.data is not None]
 
     def add(self, call: Call) -> None:
         call.thread = threading.get_ident()
@@ -266,6 +287,10 @@ class Tape:
         for tensor in call.inputs:
             tensor.waiting -= 1
             tensor.release()
+
+    def drop_from_pending(self) -> None:
+        """Those that have run."""
+        self.pending = [call for call in self.pending if call.state is State.PENDING]
 
     def commit(self, calls: Iterable[Call]) -> None:
         """Leaves calls that have run to MXNet: their results become real arrays."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import json
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Iterator, NamedTuple, Sequence
 
 import mxnet as mx
 
 from ..graph import traits
 from ..graph.nodes import Operator, Spec
 from ..graph.operators import BODY, record_of
+from ..graph.operators.record import Effect
 from ..internals import invoking
 from ..internals.arrays import computing_device
 from ..internals.graphs import symbol_json
@@ -57,19 +58,24 @@ class Template:
         self._inputs = [number for number, step in enumerate(self.steps) if step.op is None]
         self._ops = [step.op for step in self.steps if step.op is not None]
         self.key = hash((is_static, repr([step[:2] for step in self.steps]), repr(self.heads)))
+        within = filter(None, map(_operator, _with_those_of_bodies(parsed)))
+        self.wrong_in_place = {op.name for op in within if record_of(op).is_wrong_in_place(op)}
+        names, states = symbol.list_inputs(), set(symbol.list_auxiliary_states())
+        self.states = {at for at, name in enumerate(names) if name in states}
         self.layout = functools.lru_cache(maxsize=_MOST_LAYOUTS)(self._layout)
         self.flows = functools.lru_cache(maxsize=_MOST_LAYOUTS)(self._flows)
         self.facts = {training: self._facts(training) for training in (False, True)}
 
     def _facts(self, training: bool) -> Facts:
         positions = {number: at for at, number in enumerate(self._inputs)}
-        live = [step for step in self.steps if step.op and traits.is_live_batchnorm(step.op, training)]
+        live = [step for step in self.steps if step.op and _moves_state(step.op, training)]
+        read = (positions.get(number) for step in live for number, _ in step.inputs)
         return Facts(
             is_random=any(traits.is_random(op, training) for op in self._ops),
             draws=any(traits.draws(op, training) for op in self._ops),
             is_urgent=any(traits.is_urgent(op, training) for op in self._ops),
             meeting=next(filter(None, (_meeting(op, training) for op in self._ops)), None),
-            statistics=[positions[number] for step in live for number, _ in step.inputs[3:] if number in positions],
+            statistics=[at for at in read if at is not None and at in self.states],
         )
 
     def _layout(self, inputs: tuple[Spec, ...]) -> list[list[Spec]] | None:
@@ -107,11 +113,22 @@ class Facts(NamedTuple):
     draws: bool  # from MXNet's generators, which a fused RNN's dropout does not
     is_urgent: bool  # it must run at the script's line
     meeting: tuple[str, int] | None  # its first SyncBatchNorm's key, and the number of devices
-    statistics: Sequence[int]  # the inputs that live BatchNorm moves
+    statistics: Sequence[int]  # the inputs that its passes move, as live BatchNorm does
+
+
+def _moves_state(op: Operator, training: bool) -> bool:
+    return traits.is_live_batchnorm(op, training) or traits.effect(op, training) is Effect.HAS_STATE
 
 
 def _meeting(op: Operator, training: bool) -> tuple[str, int] | None:
     return (op.attrs.get("key", ""), op.get("ndev")) if traits.is_synchronised(op, training) else None
+
+
+def _with_those_of_bodies(graph: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    for node in graph["nodes"]:
+        yield node
+        for body in node.get("subgraphs", ()):
+            yield from _with_those_of_bodies(body)
 
 
 def _operator(node: dict[str, Any]) -> Operator | None:
@@ -139,6 +156,13 @@ def facts_of(call: Call) -> Facts:
     if not traits.is_live_batchnorm(op, training):
         return _PLAIN
     return _PLAIN._replace(meeting=_meeting(op, training), statistics=(3, 4))
+
+
+def state_of(call: Call) -> Sequence[Tensor]:
+    """The running statistics that it reads, whether it moves them or not."""
+    return (
+        [call.inputs[at] for at in call.body.template.states] if call.body else call.inputs[record_of(call.op).writes]
+    )
 
 
 _PLAIN = Facts(False, False, False, None, ())

@@ -33,6 +33,8 @@ class _Thread(threading.local):
     fitting: Any = None
     entry: Argument | None = None
     step = -1
+    recorded_in = -1  # the tape's step in which it has last begun a call under `record`
+    bare: Invocation | None = None  # that still lacks its batch
     prefix = 0
     # How often a step makes each call, by its signature.
     log: Counter[Hashable] | None = None  # of a traced step

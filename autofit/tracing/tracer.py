@@ -13,7 +13,7 @@ import itertools
 import os
 import sys
 import weakref
-from typing import Any, Callable, Hashable, Iterable, Iterator, Protocol, Sequence
+from typing import Any, Callable, Hashable, Iterable, Iterator, Mapping, Protocol, Sequence
 
 import mxnet as mx
 import numpy as np
@@ -24,12 +24,12 @@ from ..errors import UsageError
 from ..graph import traits
 from ..graph.graph import INFERRED
 from ..graph.nodes import Operator, Spec
-from ..internals import blocks, casts, hooks, native, nesting
+from ..internals import blocks, casts, hooks, in_place, native, nesting
 from ..internals.hooks import BackwardRequest, Original
 from . import arguments, imperative
 from .deferred import SAME, Alias, Cell, View, alias_of, as_variable, deferred
 from .tape import Call, Invocation, Tape, Tensor
-from .templates import Body, Template
+from .templates import Body, Template, state_of
 from .threads import Argument, is_inside_a_block, thread, untraced
 
 __all__ = ["Tracer", "is_inside_a_block", "untraced"]
@@ -48,7 +48,9 @@ class Engine(Protocol):
     def covers(self, block: Block, args: Sequence[Any], is_outermost: bool) -> Any:
         """The block's fitting, True if it is traced without one, or None."""
 
-    def begin_call(self, block: Block, invocation: Invocation, device: str, signature: Hashable) -> None: ...
+    def covers_bare(self, ctx: mx.Context) -> bool: ...
+
+    def begin_call(self, block: Block | None, invocation: Invocation, device: str, signature: Hashable) -> None: ...
 
     def begin_routine(self, signature: Hashable) -> bool:
         """Whether a step begins with this call that goes straight through."""
@@ -113,6 +115,8 @@ class Tracer:
         self.tape, self.engine = tape, engine
         self._templates: weakref.WeakKeyDictionary[HybridBlock, Template] = weakref.WeakKeyDictionary()
         self._functions: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # recorded ones
+        self._not_in_place: set[str] = set()
+        self._mends = contextlib.ExitStack()
 
     def tensor_of(self, array: NDArray) -> Tensor:
         alias = alias_of(array)
@@ -135,12 +139,15 @@ class Tracer:
         self.engine.leave_routine()
         return False
 
+    def begins_routine(self, callee: Hashable, arguments: Sequence[Any]) -> bool:
+        return thread.log is None and self.engine.begin_routine(_signature(callee, arguments))
+
     def _block_goes_straight(self, block: Block, args: tuple[Any, ...]) -> bool:
         is_watched = thread.expected is not None or thread.log is not None
         if thread.blocks and not is_watched:
             return False
         arguments = list(nesting.leaves(args))
-        if is_watched or self.engine.begin_routine(_signature(id(block), arguments)):
+        if is_watched or self.begins_routine(id(block), arguments):
             return self.goes_straight(id(block), arguments)
         return False
 
@@ -154,6 +161,8 @@ class Tracer:
             tensor.in_graph, tensor.requires_grad = in_graph, in_graph and flow
         for tensor in inputs if in_graph and not call.is_view else ():
             tensor.base.is_saved = True
+        for tensor in state_of(call):
+            tensor.is_state = True
         call.set_outputs(tensors, specs)
         call.block, call.line = thread.blocks[-1] if thread.blocks else "", _script_line()
         with self.engine.lock:
@@ -184,13 +193,9 @@ class Tracer:
     def note_view(self, base: Tensor, view: View) -> Tensor:
         call = Call(view.op, [base], view.recording, mx.autograd.is_training())
         call.is_view, call.entry = True, view.entry
-        key = hash(
-            (
-                view.op.name,
-                view.shape,
-                view.entry and (id(view.entry[0].fitting), view.entry[0].recording, view.entry[1]),
-            )
-        )
+        invocation, axis = view.entry or (None, None)
+        whose = invocation and (invocation.fitting and invocation.fitting.serial, invocation.recording, axis)
+        key = hash((view.op.name, view.shape, whose))
         return self._add(call, [base.spec._replace(shape=view.shape)], [base.requires_grad], key)[0]
 
     def view(self, array: NDArray, view: View, is_numpy_style: bool | None = None) -> NDArray:
@@ -220,6 +225,19 @@ class Tracer:
             ),
             result,
         )
+
+    # Models without blocks
+
+    def may_begin_bare(self, arrays: Sequence[NDArray]) -> bool:
+        """Whether an operator on these would be the first that the script records in this step."""
+        if thread.blocks or thread.expected is not None or thread.recorded_in == self.tape.step or not arrays:
+            return False
+        return mx.autograd.is_recording() and not any(map(alias_of, arrays)) and self.engine.covers_bare(arrays[0].ctx)
+
+    def begin_bare(self, key: int, arrays: Sequence[NDArray]) -> None:
+        invocation = Invocation("the script's operators", None, True, False, is_bare=True)
+        self.engine.begin_call(None, invocation, str(arrays[0].ctx), _signature(key, arrays))
+        thread.is_open, thread.recorded_in, thread.bare = True, self.tape.step, invocation
 
     # Blocks
 
@@ -281,10 +299,12 @@ class Tracer:
         is_net = fitting is not None and fitting.net is block
         invocation = Invocation(name, fitting, mx.autograd.is_recording(), is_net)
         if not thread.blocks:
-            self.engine.begin_call(block, invocation, str(arrays[0].context), _signature(id(block), arrays))
+            self.engine.begin_call(block, invocation, str(arrays[0].ctx), _signature(id(block), arrays))
         if invocation.recording and fitting is not None:
             fitting.note_training_call(is_net)
         thread.is_open = True
+        if invocation.recording:
+            thread.recorded_in, thread.bare = self.tape.step, None
         entries = ((axis, array.shape) for array, axis in zip(arrays, axes) if axis is not None)
         thread.entry = next((Argument(invocation, *each, self.tape.breaks) for each in entries), None)
         wrapped: dict[int, NDArray] = {}
@@ -319,6 +339,10 @@ class Tracer:
             or template.is_static != blocks.allocates_statically([block])
         ):
             template = self._templates[block] = Template(symbol, blocks.allocates_statically([block]))
+            for name in template.wrong_in_place - self._not_in_place:
+                self._not_in_place.add(name)
+                self._mends.enter_context(in_place.forbidden_in_backward(name))
+            blocks.drop_compiled([block] * bool(template.wrong_in_place))  # it may have planned its buffers already
         inputs = list(map(self.input_of, arrays))
         specs = template.layout(tuple([tensor.spec for tensor in inputs]))
         if specs is None:
@@ -334,7 +358,12 @@ class Tracer:
 
     def input_of(self, array: NDArray) -> Tensor:
         if not thread.blocks:
-            return self.tensor_of(array)
+            tensor = self.tensor_of(array)
+            if thread.bare is None or not tensor.is_leaf or tensor.in_graph or not tensor.spec.shape:
+                return tensor
+            # The first data that a bare model reads is taken for its batch.
+            invocation, thread.bare = thread.bare, None
+            return self.note_view(tensor, View(SAME, tensor.spec.shape, True, (invocation, INFERRED)))
         tensor, entry = self.tensor_of(thread.sparse.get(id(array), array)), thread.entry
         is_loose = entry is not None and entry.breaks != self.tape.breaks and tensor.is_leaf and tensor.param is None
         if entry is not None and is_loose and entry.has_rows_of(tensor.spec.shape):
@@ -379,7 +408,7 @@ class Tracer:
             raise UsageError("backward() was called inside forward_backward's function: return the loss instead.")
         if self.goes_straight(_BACKWARD, (), also=request.heads):
             return self.engine.run_straight(request, is_last=not (thread.expected or {}).get(_signature(_BACKWARD, ())))
-        thread.is_open = bool(thread.blocks) or request.retain
+        thread.is_open, thread.bare = bool(thread.blocks) or request.retain, None
         functions = list(self._functions.values())
         for alias in filter(None, map(alias_of, nesting.leaves(list(map(_within_reach, functions))))):
             self.engine.expose(alias.tensor)  # their backward runs on a thread that cannot compute it
@@ -409,7 +438,14 @@ class Tracer:
         if not thread.is_off:
             self.engine.before_draw(is_seed=True)
 
-    def before_marking(self) -> None:
+    def before_export(self, handle: int) -> None:
+        if not thread.is_off:
+            self.before_write([handle])
+            self.tape.exported.add(native.storage_id(handle))
+            self.tape.forget_leaves()
+
+    def before_marking(self, grad_reqs: Mapping[int, str]) -> None:
+        self.tape.grad_reqs.update({native.storage_id(handle): grad_req for handle, grad_req in grad_reqs.items()})
         if not thread.is_off:
             self.engine.before_marking()
 
@@ -419,5 +455,7 @@ class Tracer:
 
     @contextlib.contextmanager
     def hooked(self) -> Iterator[None]:
-        with hooks.listening(self), casts.sharing_casts(unless=lambda: not thread.is_off and thread.is_open):
+        with self._mends, hooks.listening(self), casts.sharing_casts(
+            unless=lambda: not thread.is_off and thread.is_open
+        ):
             yield

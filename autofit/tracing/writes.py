@@ -6,8 +6,9 @@ from typing import Sequence
 
 from mxnet.ndarray import NDArray
 
+from ..devices import recovery
 from ..graph.nodes import Operator
-from ..internals import invoking, native
+from ..internals import blocks, invoking, native
 from ..internals.arrays import allocated
 from .tape import Call, State, Tape, Tensor
 
@@ -16,7 +17,7 @@ def protect(tape: Tape, tensors: Sequence[Tensor]) -> None:
     """Before autofit's own writes to running statistics, which only calls in predict mode can see."""
     for tensor in tape.stored_in({each.storage for each in tensors}):
         if (
-            tensor.is_detached
+            (tensor.is_detached or not tensor.waiting)
             and tensor.is_leaf
             and tensor.rewritten is None
             and tensor.readers > tensors.count(tensor)
@@ -24,11 +25,18 @@ def protect(tape: Tape, tensors: Sequence[Tensor]) -> None:
             preserve(tape, tensor)
 
 
-def protect_gradients(tape: Tape, leaves: Sequence[Tensor]) -> None:
+def protect_all_state(tape: Tape) -> None:
+    """Before a backward pass through a graph that the tape does not show, and which may move any statistics."""
+    for tensor in tape.stored:
+        if tensor.is_state and tensor.readers and tensor.rewritten is None and not tensor.waiting:
+            preserve(tape, tensor)
+
+
+def protect_gradients(tape: Tape, leaves: Sequence[Tensor], of_all_params: bool) -> None:
     """Before a backward pass writes the gradients of these leaves, which the script may have computed with."""
     buffers = [tensor.array.grad for tensor in leaves if tensor.param is None]
-    for param in {tensor.param for tensor in leaves}:
-        buffers += param.list_grad() if param is not None and param.grad_req != "null" else ()
+    for param in {tensor.param for tensor in leaves}.union(tape.params if of_all_params else ()):
+        buffers += blocks.gradients_of(param) if param is not None else ()
     for tensor in tape.stored_in({native.storage_id(each.handle.value) for each in buffers if each is not None}):
         if tensor.is_leaf and tensor.readers and tensor.rewritten is None and not tensor.in_graph:
             preserve(tape, tensor)
@@ -41,8 +49,11 @@ def preserve(tape: Tape, tensor: Tensor) -> None:
         copy = (
             array.copy()
             if array.stype != "default"
-            else invoking.invoke(Operator("_copy"), [array], allocated(tensor.spec))[0]
+            else invoking.invoke(Operator("_copyto"), [array], allocated(tensor.spec))[0]
         )
+        # The engine does not order writes from outside, and a pass that has failed may have left its error on state.
+        if (tensor in tape.shared or tensor.is_state) and not recovery.record.is_meeting:
+            copy.wait_to_read()
         tape.store(tensor, copy)
         tensor.rewritten = array
         return

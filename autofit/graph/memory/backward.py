@@ -20,7 +20,9 @@ class BackwardPass:
         self._program, self._forward, self._adding = program, forward, adding
         self._gradients = {head: [Tensor(head.nbytes)] for head in heads}  # the parts that have arrived
         self._holders: collections.Counter[Tensor] = collections.Counter()  # an addition hands one tensor to two values
+        self._views: dict[Tensor, Tensor] = {}  # of the gradients that a reshape hands on
         self._readers: dict[Value, list[Node]] = {}  # that give it a gradient, the last first
+        self.in_place: list[Node] = []  # those that plain MXNet lets write over the gradient that they read
         self.reached = self._reach()
         if self._seed_idle_outputs():
             self.reached = self._reach()
@@ -89,6 +91,9 @@ class BackwardPass:
             order.sort(key=lambda node: -place[calls[node] or node])
         return order
 
+    def _buffer_of(self, gradient: Tensor) -> Tensor:
+        return self._views.get(gradient, gradient)
+
     def _sum(self, value: Value) -> Tensor:
         parts = self._gradients[value]
         if len(parts) > 1:
@@ -110,7 +115,7 @@ class BackwardPass:
         gradients = list(arrived.values())
         for value in arrived:
             del self._gradients[value]
-        self._holders[gradients[0]] -= 1
+        self._holders[self._buffer_of(gradients[0])] -= 1
         if len(gradients) < len(node.outputs):  # the others get zeros
             phase = self._program.phases[-1]
             zeros = [Tensor(value.nbytes, PLAIN, phase.compiled) for value in node.outputs if value not in arrived]
@@ -124,7 +129,9 @@ class BackwardPass:
         found = dict.fromkeys(flowing, gradients[0]) if is_addition else self._step(node, gradients)
         for at, gradient in found.items():
             self._gradients.setdefault(node.inputs[at], []).append(gradient)
-            self._holders[gradient] += 1
+            if record_of(node.op).is_reshape and gradient.planned:
+                self._views[gradient] = self._buffer_of(gradients[0])
+            self._holders[self._buffer_of(gradient)] += 1
             if node.inputs[at] in self._awaited:
                 self._awaited[node.inputs[at]] -= 1
                 if not self._awaited[node.inputs[at]]:
@@ -140,7 +147,7 @@ class BackwardPass:
         inputs, values = [forward.arrays[value] for value in node.inputs], node.inputs
         direct = [at for at in wanted if values[at].node not in calls and len(self._readers[values[at]]) == 1]
         added = [at for at in direct if values[at] in self._adding] if self._adding else ()
-        in_place = phase.compiled and first.planned and self._holders[first] <= 0
+        in_place = phase.compiled and first.planned and self._holders[self._buffer_of(first)] <= 0
         gradient = Array(first.nbytes, first.layout)
         call = Backward(node, inputs, forward.saved_arrays[node], gradient, wanted, added, in_place)
         cost = backward_cost(call, program.backend)
@@ -149,6 +156,7 @@ class BackwardPass:
             if at not in direct:
                 is_planned = phase.compiled and calls.get(values[at].node) == calls[node]
                 found[at] = Tensor(inputs[at].nbytes, PLAIN if at else cost.layout, is_planned)
+        self.in_place += [node] * (in_place and 0 in found and found[0].planned)
         hidden = [Tensor(cost.hidden, PLAIN, phase.is_static)] if cost.hidden else []
         program.add(node, cost, gradients + forward.saved[node], [*found.values(), *hidden], True)
         return found

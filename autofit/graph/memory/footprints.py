@@ -10,6 +10,7 @@ from .. import traits
 from ..kernels.backend import SLAB, Backend
 from ..kernels.mkldnn import FOR_KERNELS
 from ..nodes import Node, Value
+from ..operators import record_of
 from .allocation import Phase, Tensor, Timeline, in_order_of_readiness, most_at_once, timeline
 from .backward import BackwardPass
 from .forward import ForwardPass, Program
@@ -109,3 +110,11 @@ def saved_bytes(nodes: Sequence[Node], backend: Backend) -> list[int]:
         counted |= new
         found.append(sum(backend.allocated(tensor.nbytes) for tensor in new))
     return found
+
+
+def wrong_in_place(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[Node]:
+    """Those of one compiled graph whose gradient plain MXNet would get wrong."""
+    program = Program(nodes, Backend(gpu=False, mkldnn=False), as_written=True)
+    heads = [value for value in outputs if value.requires_grad]
+    found = BackwardPass(program, ForwardPass(program, outputs, record=True), heads, frozenset()).in_place
+    return [node for node in found if record_of(node.op).is_wrong_in_place(node.op) and node.inputs[1].requires_grad]

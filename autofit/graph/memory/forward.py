@@ -34,7 +34,10 @@ class Program:
 
     def add(self, node: Node, cost: Cost, reads: list[Tensor], writes: list[Tensor], is_backward: bool) -> None:
         phase, record = self.phases[-1], record_of(node.op)
-        overwrites = reads[0] if phase.compiled and reads and (record.overwrites or record.is_reshape) else None
+        may_overwrite = record.is_reshape or (
+            record.overwrites and not (is_backward and record.is_wrong_in_place(node.op))
+        )
+        overwrites = reads[0] if phase.compiled and reads and may_overwrite else None
         is_queued = record.workspace[is_backward] is not None
         phase.steps.append(Step(reads, writes, overwrites, record.is_reshape, cost.temporary, is_queued))
         if cost.reordered > self.reordered:

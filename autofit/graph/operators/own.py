@@ -10,6 +10,9 @@ STATISTICS = "_statistics"  # shows a mean and an inverse deviation to the runni
 MOMENTS = "_moments"  # each channel's mean and mean square, in float64
 COEFFICIENTS = "_coefficients"  # from those, gamma and beta: the inputs with which a frozen BatchNorm does the same
 
+# An attribute of a BatchNorm whose backward pass has another mode than its forward pass. MXNet skips such names.
+BACKWARD_TRAINS = "__backward_trains__"
+
 RECORDS = {
     ALIAS: Record(),
     STATISTICS: Record(gradient=NONE),
