@@ -60,6 +60,10 @@ def sketch(array: NDArray) -> np.ndarray:
 
 def made_up(spec: Spec, low: float = 0.05) -> NDArray:
     """Between `low` and 0.95: valid as indices and as probabilities."""
+    if spec.stype == "csr":  # one entry in each row, since it may be too large to be dense
+        rows, columns = spec.shape
+        parts = np.full(rows, 0.5), np.arange(rows) % columns, np.arange(rows + 1)
+        return mx.nd.sparse.csr_matrix(parts, spec.shape, context_of(spec.device), spec.dtype)
     wave = mx.nd.sin(mx.nd.arange(int(np.prod(spec.shape)), ctx=context_of(spec.device)) * 1.7 + 1)
     array = reshaped((wave + 1) * ((0.95 - low) / 2) + low, spec.shape).astype(spec.dtype, copy=False)
     return array if spec.stype == "default" else array.tostype(spec.stype)

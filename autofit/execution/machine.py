@@ -17,7 +17,7 @@ from ..graph.operators.own import COEFFICIENTS, MOMENTS, STATISTICS
 from ..graph.recipes import TRIFLE
 from ..graph.rows import Rows
 from ..internals import graphs, invoking, native
-from ..internals.arrays import spec_of, unallocated, zeros
+from ..internals.arrays import reshaped, spec_of, unallocated, zeros
 from ..planning.program import Program, Stage, Step
 from ..planning.scheduling import is_spilled
 from ..planning.strategies import Part
@@ -44,6 +44,10 @@ class Recording:
     is_reusable: bool = False  # backward leaves it whole
     is_spent: bool = False
     tensors: Sequence[Any] = ()
+
+
+def _has_dense_buffer(array: NDArray) -> bool:
+    return array.stype == "default" and array.grad is not None and array.grad.stype == "default"
 
 
 def record_once(run: Callable[..., Sequence[NDArray]], inputs: Sequence[NDArray], flowing: Sequence[int]) -> Recording:
@@ -267,6 +271,9 @@ class Machine:
             return run.statistics.normalise(node, op, self._start, *inputs)
         if traits.drops_out(op, node.training) and (mask := self._mask(step, node)) is not None:
             return invoking.invoke(_MULTIPLY[bool(op.integers("axes"))], [inputs[0], mask])
+        if name == "dot" and node.inputs[0].spec.stype == "csr" and _has_dense_buffer(inputs[1]):
+            # Behind a view the gradient may be sparse. Otherwise MXNet would make the matrix dense to find it.
+            inputs[1] = reshaped(inputs[1], node.inputs[1].shape)
         return invoking.apply(op, False, inputs, node.outputs[0].spec)
 
     def _mask(self, step: Step, node: Node) -> NDArray | None:

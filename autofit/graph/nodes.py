@@ -23,9 +23,14 @@ class Spec(NamedTuple):
     dtype: np.dtype
     device: str = "cpu(0)"
     stype: str = "default"
+    stored: int = 0  # of a csr matrix: its bytes, rounded up so that like batches share a plan
 
     @property
     def nbytes(self) -> int:
+        return self.stored or self.dense_bytes
+
+    @property
+    def dense_bytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
@@ -43,6 +48,7 @@ class Value:
     requires_grad: bool = False  # a gradient that arrives here goes on to some variable
     name: str = ""  # of the parameter, if it is one
     origin: int | None = None  # finds the traced array in each step that has this graph
+    has_sparse_gradient: bool = False  # of a parameter
 
     @property
     def shape(self) -> Shape:

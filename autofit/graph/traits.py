@@ -73,6 +73,12 @@ def flowing_inputs(node: Node) -> list[int]:
     return [at for at, value in enumerate(node.inputs) if value.requires_grad and passes_gradient(node.op, at)]
 
 
+def gradient_bytes(node: Node, position: int) -> int:
+    """Of what the node hands to that input."""
+    rule, nbytes = record_of(node.op).sparse_gradient, node.inputs[position].nbytes
+    return min(nbytes, (position == 1 and rule and rule(node)) or nbytes)
+
+
 def _saves(op: Operator) -> Saves:
     return found if isinstance(found := record_of(op).saves, Saves) else found(op)
 

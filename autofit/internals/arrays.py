@@ -13,6 +13,7 @@ from mxnet.ndarray.ndarray import _new_alloc_handle
 
 from ..graph.nodes import Shape, Spec
 
+_SPARSE_INDEX = 8  # bytes
 _names: dict[tuple[int, int], str] = {}
 
 
@@ -27,7 +28,11 @@ def spec_of(array: NDArray) -> Spec:
     check_call(_LIB.MXNDArrayGetContext(array.handle, ctypes.byref(kind), ctypes.byref(number)))
     if (key := (kind.value, number.value)) not in _names:
         _names[key] = str(array.ctx)
-    return Spec(array.shape, np.dtype(array.dtype), _names[key], "default" if type(array) is NDArray else array.stype)
+    spec = Spec(array.shape, np.dtype(array.dtype), _names[key], "default" if type(array) is NDArray else array.stype)
+    if spec.stype != "csr":
+        return spec
+    nbytes = array.indices.size * (spec.dtype.itemsize + _SPARSE_INDEX) + (spec.shape[0] + 1) * _SPARSE_INDEX
+    return spec._replace(stored=1 << (nbytes - 1).bit_length())
 
 
 def computing_device(device: str) -> str:

@@ -125,12 +125,7 @@ def _mark_fetches(steps: Sequence[Step], setting: Setting) -> None:
 
 def gradient_bytes(leaf: Value, graph: Graph) -> int:
     """A sparse gradient has only the rows that were looked up, each with its index."""
-    nbytes = 0
-    for node, _ in graph.readers.get(leaf, ()):
-        if not node.op.get("sparse_grad"):
-            return leaf.nbytes
-        nbytes += node.outputs[0].nbytes + 2 * node.inputs[0].nbytes
-    return min(leaf.nbytes, nbytes)
+    return min(leaf.nbytes, sum(traits.gradient_bytes(node, at) for node, at in graph.readers.get(leaf, ())))
 
 
 def is_spilled(gradient_of: Value, setting: Setting, parted: AbstractSet[Node]) -> bool:

@@ -8,6 +8,7 @@ from ..graph import traits
 from ..graph.graph import Entry, Graph
 from ..graph.nodes import Compiled, Node, Value
 from ..graph.operators.own import ALIAS
+from ..internals.blocks import has_sparse_gradient
 from .tape import Call, Invocation, Tensor
 from .templates import OUTPUT, expand
 
@@ -95,6 +96,7 @@ class Snapshot:
             takes = tensor.requires_grad and (self._is_variable is None or self._is_variable(tensor))
             name = "" if tensor.param is None else tensor.param.name
             value = self._values[tensor] = Value(tensor.spec, None, takes, name, len(self.tensors))
+            value.has_sparse_gradient = tensor.param is not None and has_sparse_gradient(tensor.param)
             self.tensors.append(tensor)
         return value
 
@@ -130,7 +132,14 @@ def signature(graph: Graph, leaves: Sequence[Value]) -> Hashable:
         tuple(nodes),
         tuple(
             [
-                (value.origin, value.spec, value.requires_grad, bool(value.name), value in graph.direct)
+                (
+                    value.origin,
+                    value.spec,
+                    value.requires_grad,
+                    bool(value.name),
+                    value.has_sparse_gradient,
+                    value in graph.direct,
+                )
                 for value in leaves
             ]
         ),

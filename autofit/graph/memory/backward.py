@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 from typing import AbstractSet, Iterator, Sequence
 
+from .. import traits
 from ..kernels.calls import PLAIN, Array, Backward
 from ..nodes import Node, Value
 from ..operators import record_of
@@ -149,13 +150,13 @@ class BackwardPass:
         added = [at for at in direct if values[at] in self._adding] if self._adding else ()
         in_place = phase.compiled and first.planned and self._holders[self._buffer_of(first)] <= 0
         gradient = Array(first.nbytes, first.layout)
-        call = Backward(node, inputs, forward.saved_arrays[node], gradient, wanted, added, in_place)
+        call = Backward(node, inputs, forward.saved_arrays[node], gradient, wanted, added, in_place, program.as_written)
         cost = backward_cost(call, program.backend)
         found = {}
         for at in wanted:
             if at not in direct:
                 is_planned = phase.compiled and calls.get(values[at].node) == calls[node]
-                found[at] = Tensor(inputs[at].nbytes, PLAIN if at else cost.layout, is_planned)
+                found[at] = Tensor(traits.gradient_bytes(node, at), PLAIN if at else cost.layout, is_planned)
         self.in_place += [node] * (in_place and 0 in found and found[0].planned)
         hidden = [Tensor(cost.hidden, PLAIN, phase.is_static)] if cost.hidden else []
         program.add(node, cost, gradients + forward.saved[node], [*found.values(), *hidden], True)

@@ -11,10 +11,17 @@ from ..nodes import Node
 from ..operators import record_of
 
 
-def _on_sparse(node: Node) -> Cost | None:
+def _on_sparse(node: Node, backward: Backward | None = None) -> Cost | None:
+    """Only `dot` works on a csr matrix as it is. The others take a dense copy."""
     if not node.inputs or node.inputs[0].spec.stype != "csr":
         return None
-    return Cost(temporary=0 if node.op.name == "dot" else node.inputs[0].nbytes)  # the others take a dense copy
+    dense = node.inputs[0].spec.dense_bytes
+    if node.op.name != "dot":
+        return Cost(temporary=dense)
+    if backward is None or (other := node.inputs[1]).has_sparse_gradient:
+        return Cost()
+    # Its gradient is sparse, and is then made dense. Into a dense buffer it goes only by way of a dense matrix.
+    return Cost(temporary=dense if backward.as_written and other.node is None else 2 * other.nbytes)
 
 
 def _as_plain(arrays: Sequence[Array]) -> list[Array]:
@@ -43,7 +50,7 @@ def backward_cost(call: Backward, backend: Backend) -> Cost:
     node, views = call.node, _copied_views(call.saved)
     if reserve := record_of(node.op).reserve:
         return Cost(hidden=reserve(node, backend, True).backward)
-    cost = _on_sparse(node)
+    cost = _on_sparse(node, call)
     if cost is None and backend.mkldnn and (primitive := traits.primitive(node)):
         cost = primitive.backward(
             call._replace(inputs=_as_plain(call.inputs)) if _copied_views(call.inputs) else call, backend

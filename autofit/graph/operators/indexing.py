@@ -42,9 +42,14 @@ def _sequence(node: Node) -> Iterator[Axes]:
         yield Axes([1 - time, *lengths], [0 if node.op.name == "SequenceLast" else 1 - time])
 
 
+def _rows_looked_up(node: Node) -> int | None:
+    """Each with its index."""
+    return node.outputs[0].nbytes + 2 * node.inputs[0].nbytes if node.op.get("sparse_grad") else None
+
+
 _BY_INDEX = Record(gradient=FIRST, saves=Saves(REST))
 _EACH_INDEX = aligned(lambda node: in_place(node, all_but(node)))
-_EMBEDDING = Record(gradient=REST, saves=Saves(FIRST), workspace=workspaces.LOOKUP)
+_EMBEDDING = Record(gradient=REST, saves=Saves(FIRST), workspace=workspaces.LOOKUP, sparse_gradient=_rows_looked_up)
 
 RECORDS = {
     "Embedding": _EMBEDDING.but(cut=_EACH_INDEX, reads_sparse=always, grows=True),

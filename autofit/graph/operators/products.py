@@ -101,6 +101,13 @@ def _contracted(node: Node) -> int:
     return math.isqrt(math.prod(size for value in (*node.inputs, *node.outputs) for size in value.shape))
 
 
+def _rows_with_entries(node: Node) -> int | None:
+    """At most one for each entry of a csr matrix, which takes 12 bytes or more."""
+    matrix, weight = node.inputs
+    is_sparse = matrix.spec.stype == "csr" and weight.has_sparse_gradient
+    return matrix.nbytes // 12 * (weight.nbytes // weight.shape[0] + 8) if is_sparse else None
+
+
 _PRODUCT = Record(saves=INPUTS, grows=True, workspace=workspaces.BOTH, products=_rows_by_columns)
 _ATTENTION = "_contrib_interleaved_matmul_{}".format
 
@@ -112,7 +119,9 @@ RECORDS = {
         reads_sparse=always,
         products=lambda node: math.prod(node.outputs[0].shape) * node.inputs[1].shape[1],
     ),
-    "dot": _PRODUCT.but(cut=aligned(_dot), reads_sparse=lambda op: not op.get("transpose_a")),
+    "dot": _PRODUCT.but(
+        cut=aligned(_dot), reads_sparse=lambda op: not op.get("transpose_a"), sparse_gradient=_rows_with_entries
+    ),
     "batch_dot": _PRODUCT.but(cut=aligned(_batched)),
     "_linalg_gemm2": _PRODUCT.but(cut=aligned(_batched), workspace=workspaces.NONE),
     "_npi_matmul": _PRODUCT.but(cut=aligned(_batched), workspace=workspaces.MATMUL),

@@ -81,6 +81,7 @@ class Record(NamedTuple):
     reserve: Callable[[Node, Backend, bool], Reserve] | None = None
     mkldnn: Primitive | Callable[[Operator], Primitive | None] | None = None
     reads_sparse: Callable[[Operator], bool] = never  # beside a dense input, and gives a dense output
+    sparse_gradient: Callable[[Node], int | None] | None = None  # the bytes of its second input's, if that is sparse
     gives_sparse: bool = False  # also from dense inputs
 
     # Work
