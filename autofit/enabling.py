@@ -15,6 +15,7 @@ from mxnet.gluon import Block, Trainer
 
 from . import session
 from .internals import hooks, optimizers
+from .internals.interrupts import held, interruptible
 from .internals.patching import patched
 from .internals.updates import surrounding_updates
 from .membership import Membership, before_exchange
@@ -116,7 +117,7 @@ class NetFinder:
 
     def _note(self, trainer: Trainer) -> None:
         notes.note("trainer")
-        with self._session.engine.lock:
+        with held(self._session.engine.lock):
             trainer.autofit_shares = _Shares()
             self._trainers.add(trainer)
             self._bystanders.clear()
@@ -147,7 +148,7 @@ class NetFinder:
     def _find(self, block: Block) -> None:
         if block in self._bystanders:
             return
-        with self._session.engine.lock:
+        with held(self._session.engine.lock):
             if not self._is_a_part(block) and not self._join(block, list(self._trainers)):
                 self._bystanders.add(block)
 
@@ -166,7 +167,9 @@ class NetFinder:
         elif trainer not in self._trainers:  # a copy, which is made without `__init__`
             self._note(trainer)
         elif not (memberships := trainer.autofit_shares.active()):
-            self._session.engine.finish_gradients()  # of parameters that the script uses without their block
+            interruptible(
+                self._session.engine.finish_gradients
+            )()  # of parameters that the script uses without their block
         for membership in memberships:
             membership.before_update(batch_size)
         yield
@@ -183,7 +186,7 @@ class Enabled:
     def __init__(self, options: Mapping[str, Any], say: Callable[[str], None] | None = None) -> None:
         """`say` takes the messages, in place of the logger and of warnings."""
         current = session.current()
-        with current.engine.lock:
+        with held(current.engine.lock):
             self._session = current
             self._finder = current.finder = current.finder or NetFinder(current, say)
             self._finder.requests[self] = options
@@ -191,7 +194,7 @@ class Enabled:
 
     def close(self) -> None:
         """Withdraws this call's options. After the last, all that it had fitted behaves as in plain Gluon."""
-        with self._session.engine.lock:
+        with held(self._session.engine.lock):
             if self._finder.requests.pop(self, None) is not None:
                 self._finder.apply_requests()
 

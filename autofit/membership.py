@@ -13,6 +13,7 @@ from . import session
 from .devices import recovery
 from .errors import OutOfMemoryError, UsageError
 from .internals import casts, mirror, nesting, optimizers
+from .internals.interrupts import held, interruptible
 from .options import checked, checked_axis
 from .planning.plan import Plan
 from .profile import Profile
@@ -31,6 +32,7 @@ def require_net(net: Any, usage: str) -> None:
         raise UsageError(f"autofit needs a gluon.Block, not a {type(net).__name__}. Write {usage}.")
 
 
+@interruptible
 def before_exchange(trainer: Trainer) -> None:
     """For an `allreduce_grads` that the script calls by itself."""
     if (running := session.running()) is not None:
@@ -63,10 +65,12 @@ class Membership:
         self._session.set_members(self.fitting, self.fitting.members)
 
     @property
+    @interruptible
     def plan(self) -> Plan | None:
         self._session.engine.preview()
         return self.fitting.plan
 
+    @interruptible
     def forward_backward(self, function: Callable[..., Any], batch: tuple[Any, ...], batch_axis: Any) -> Any:
         if not callable(function):
             raise UsageError("forward_backward takes the function first, then the batch: forward_backward(fn, x, y).")
@@ -86,11 +90,12 @@ class Membership:
         loss.backward()
         return result
 
+    @interruptible
     def before_update(self, batch_size: float) -> None:
         """Makes sure that the update can run to its end: the gradients are sound, and the optimizer has its state."""
         fitting, engine = self.fitting, self._session.engine
         engine.finish_gradients()
-        with engine.lock:
+        with held(engine.lock):
             casts.forget_casts()
             if fitting.training_calls == self._calls_at_last_step[0] and engine.calls != self._calls_at_last_step[1]:
                 engine.context.reporter.warn(

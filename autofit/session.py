@@ -14,7 +14,8 @@ from mxnet.gluon import Block
 
 from .devices import recovery
 from .errors import AutofitError
-from .internals import hooks, jobs, mirror, native, threads
+from .internals import hooks, interrupts, jobs, mirror, native, threads
+from .internals.interrupts import held
 from .internals.patching import patched
 from .options import Options
 from .planning.plan import Plan
@@ -24,6 +25,7 @@ from .stepping.engine import Engine
 from .stepping.fitting import Fitting, Member
 from .stepping.reporting import Reporter
 from .tracing.tape import Tape
+from .tracing.threads import thread
 from .tracing.tracer import Tracer, untraced
 
 
@@ -41,6 +43,7 @@ class Session:
         self._patches, self._watches_horovod = contextlib.ExitStack(), False
         for patch in (
             self.tracer.hooked(),
+            interrupts.answered_by(self.engine.note_interrupt),
             hooks.translating_errors(recovery.translate),
             threads.interrupting_stranded_waits(AutofitError),
             jobs.listening_to_peers(self.tracer.before_write, untraced),
@@ -54,7 +57,7 @@ class Session:
     def join(self, net: Block, member: Member) -> Fitting:
         if self.coverage.nets:
             gc.collect()  # a net that the script has dropped must not go on taking a share of the budget
-        with self.engine.lock:
+        with held(self.engine.lock):
             if hooks.is_horovod_loaded() and not self._watches_horovod:  # it may be imported after the session begins
                 self._watches_horovod = True
                 self._patches.enter_context(hooks.before_horovod_writes(self.tracer.before_write))
@@ -65,7 +68,7 @@ class Session:
             return fitting
 
     def leave(self, fitting: Fitting, member: Member) -> None:
-        with self.engine.lock:
+        with held(self.engine.lock):
             self.set_members(fitting, [each for each in fitting.members if each is not member])
         self.close_if_idle()
 
@@ -105,7 +108,7 @@ _lock = threading.RLock()
 def current() -> Session:
     """The session, which starts here if there is none."""
     global _session
-    with _lock:
+    with held(_lock):
         if _session is not None and not _session.fittings() and not _session.coverage.is_total:
             gc.collect()
             _session.close_if_idle()
@@ -146,7 +149,7 @@ def apart(net: Block) -> Iterator[tuple[Tracer, Context, Fitting]]:
     context = Context(Tape(), coverage)
     context.reporter = _Silent()
     engine, record = Engine(context, coverage), recovery.record
-    with _lock:
+    with held(_lock):
         session = current()
         session.guests += 1
     was_spoiled = record.is_spoiled
@@ -166,7 +169,7 @@ def apart(net: Block) -> Iterator[tuple[Tracer, Context, Fitting]]:
 def _after_fork() -> None:
     if _session is not None:
         _session.engine.lock = threading.RLock()
-        untraced().__enter__()
+        thread.is_off = True
 
 
 def _at_exit() -> None:

@@ -4,7 +4,7 @@ import copy
 import pickle
 
 import pytest
-from mxnet import autograd, gluon
+from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
 import autofit
@@ -146,14 +146,18 @@ class TestFindingTheNet:
         for got, want in zip(fitted, plain):
             assert nets.error(nets.weights(got), nets.weights(want)) < 1e-6
 
-    def test_parameters_without_a_net_are_reported_once(self, capsys):
-        weight = gluon.Parameter("weight", shape=(6,))
-        weight.initialize()
-        with as_under_run():
+    def test_parameters_without_a_net_are_fitted_too(self):
+        weight, x = gluon.Parameter("weight", shape=(512, 8)), nets.numbers(8192, 8)
+        weight.initialize("ones")
+        with autofit.enable(memory_limit="16MiB"), ran.shapes() as seen:
             trainer = sgd([weight])
-            for _ in range(2):
-                step([trainer], lambda x: x * weight.data())
-        assert capsys.readouterr().err.count("found no net") == 1
+            with autograd.record():
+                loss = nd.dot(x, weight.data(), transpose_b=True).square().mean()
+            loss.backward()
+            found = weight.grad().asnumpy()
+            trainer.step(1)
+        assert max(ran.rows(seen, "dot")) < len(x)
+        assert nets.error(found[0], 2 * x.asnumpy().sum(axis=1) @ x.asnumpy() / 8192 / 512) < 1e-4
 
     def test_a_trainer_that_the_script_has_fitted_keeps_its_options(self, capsys):
         net, _ = pair()
@@ -239,12 +243,6 @@ class TestEnable:
         with autofit.enable(micro_batch=5), ran.shapes() as seen:
             step([sgd(net.collect_params())], net)
         assert set(ran.rows(seen, "tanh")) == {5}
-
-    def test_a_trainer_without_a_net_gets_a_warning(self):
-        weight = gluon.Parameter("weight", shape=(6,))
-        weight.initialize()
-        with autofit.enable(), pytest.warns(autofit.AutofitWarning, match="found no net"):
-            step([sgd([weight])], lambda x: x * weight.data())
 
     @pytest.mark.parametrize("keywords", [{"memory": 1}, {"micro_batch": 0}])
     def test_a_bad_keyword_patches_nothing(self, keywords):

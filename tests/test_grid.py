@@ -81,14 +81,13 @@ def script_of(model, loss_of):
 def cells():
     """Each model with each loss, in a mode and a strategy that take turns. AUTOFIT_TEST_ALL_WAYS asks for all."""
     for (row, model), (column, loss) in itertools.product(enumerate(MODELS), enumerate(LOSSES)):
-        # A fixed micro-batch normalises each part by itself, as documented.
-        strategies = ["fits", "recomputed"] if model is models.live_batchnorm else list(STRATEGIES)
-        ways = list(itertools.product(MODES, strategies))
+        ways = list(itertools.product(MODES, STRATEGIES))
         for way in ways if os.environ.get("AUTOFIT_TEST_ALL_WAYS") else [ways[(row * 2 + column * 5) % len(ways)]]:
             yield pytest.param(model, loss, *way, id="-".join([model.__name__, loss.__name__, *way]))
 
 
 @pytest.mark.parametrize(("model", "loss", "mode", "strategy"), cells())
+@pytest.mark.filterwarnings("ignore:To keep BatchNorm exact with this micro_batch")
 def test_the_result_is_plain_gluons(model, loss, mode, strategy):
     differential.compare(script_of(model, loss), mode, strategy, steps=2)
 

@@ -210,20 +210,23 @@ class TestBatchNorm:
     def test_a_fixed_micro_batch(self):
         live, frozen = (functools.partial(pictures, 16, 8, is_live) for is_live in (True, False))
         first = on_cpu(live, micro_batch=4)
-        assert re.search("Leave micro_batch out, or freeze the BatchNorm.*per_micro_batch.*exact", first.warnings)
-        assert error(first.gradient, plain_gradient(live)) > 1e-2
+        assert re.search("exact with this micro_batch.*per_micro_batch", first.warnings)
+        assert error(first.gradient, plain_gradient(live)) < 1e-4
         assert_is_exact(on_cpu(live, micro_batch=None), live)
         assert_is_exact(on_cpu(frozen, micro_batch=4), frozen)
         assert on_cpu(live, micro_batch=4, batchnorm="per_micro_batch").said == ""
-        assert "Leave micro_batch out" in on_cpu(live, micro_batch=4, batchnorm="exact").refusal
-        assert_is_exact(on_cpu(live, batchnorm="exact"), live)
 
-    def test_a_limit_that_is_too_low_for_exact_statistics(self):
-        first = on_cpu(live_batchnorm, memory_limit="16MiB", recompute=False)
-        assert "not the whole batch's" in first.warnings
-        followed = on_cpu(live_batchnorm, memory_limit=offered_limit(first.warnings), recompute=False)
-        assert_works(followed, offered_limit(first.warnings))
-        assert_is_exact(followed, live_batchnorm)
+    @pytest.mark.parametrize(
+        "options", [{"memory_limit": "16MiB", "recompute": False}, {"memory_limit": "6MiB"}], ids=str
+    )
+    def test_a_limit_that_is_too_low_for_exact_statistics(self, options):
+        first = on_cpu(live_batchnorm, **options)
+        assert 'batchnorm="per_micro_batch"' in first.refusal
+        limit = offered_limit(first.refusal)
+        followed = on_cpu(live_batchnorm, **{**options, "memory_limit": limit})
+        assert not followed.refusal and followed.peak <= limit
+        assert error(followed.gradient, plain_gradient(live_batchnorm)) < 1e-3
+        assert on_cpu(live_batchnorm, **{**options, "memory_limit": int(0.8 * limit)}).refusal
 
     @pytest.mark.parametrize("options", [{"batchnorm": "exact", "recompute": False}, {}], ids=["refused", "slow"])
     def test_the_way_out_of_exact_statistics(self, options):

@@ -15,6 +15,7 @@ from typing import Iterator
 
 import psutil
 
+from ..internals.interrupts import held, undoing
 from ..sizes import MIB
 from .base import Device, Meter
 
@@ -44,7 +45,7 @@ class _MallInfo(ctypes.Structure):
 
 _mallinfo.restype = _MallInfo
 
-_heap_lock = threading.Lock()  # or a meter would take the block that `grants` asks for as a peak
+_heap_lock = threading.RLock()  # or a meter would take the block that `grants` asks for as a peak
 os.register_at_fork(before=_heap_lock.acquire, after_in_parent=_heap_lock.release, after_in_child=_heap_lock.release)
 
 
@@ -61,7 +62,7 @@ class _HeapMeter:
         return int(info.uordblks + info.hblkhd)
 
     def now(self) -> int:
-        with _heap_lock:
+        with held(_heap_lock):
             reading = self._read()
             self._total += _Counter(reading - self._last).value
             self._last = reading
@@ -145,7 +146,7 @@ class Cpu(Device):
     def grants(self, nbytes: int) -> bool:
         """Asks the allocator that MXNet uses. No page is touched, and a refusal here damages nothing."""
         block = ctypes.c_void_p()
-        with _heap_lock:
+        with held(_heap_lock):
             if _libc.posix_memalign(ctypes.byref(block), 64, max(1, nbytes)):
                 return False
             _libc.free(block)
@@ -164,9 +165,7 @@ class Cpu(Device):
                 time.sleep(_POLL_SECONDS)
 
         poller = threading.Thread(target=poll, name="autofit-meter", daemon=True)
-        poller.start()
-        try:
+        with undoing(done.set):
+            poller.start()
             yield meter
-        finally:
-            done.set()
-            poller.join()
+        poller.join()

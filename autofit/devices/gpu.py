@@ -21,6 +21,7 @@ from typing import Callable, ContextManager, Iterator, NamedTuple
 import mxnet as mx
 
 from ..internals import native, pools, storage
+from ..internals.interrupts import undoing
 from ..sizes import MIB
 from . import nvidia
 from .base import Device, Meter
@@ -72,12 +73,10 @@ def _polling(meter: _PoolMeter) -> Iterator[Meter]:
                 meter.poll()
 
     poller = threading.Thread(target=poll, name="autofit-meter", daemon=True)
-    poller.start()
-    try:
+    with undoing(done.set):
+        poller.start()
         yield meter
-    finally:
-        done.set()
-        poller.join()
+    poller.join()
 
 
 class Gpu(Device):

@@ -6,7 +6,7 @@ import itertools
 import re
 from typing import Iterator, NamedTuple
 
-from ..installation import INSTALL, numpy_is_too_new
+from ..installation import CYTHON, INSTALL, WITHOUT_CYTHON, numpy_is_too_new
 from .facts import Facts
 
 # Major compute capabilities, by a pattern for the wheel. mxnet-cu112 has machine code for sm_50 to sm_86, which also
@@ -89,6 +89,8 @@ def _versions(facts: Facts) -> Iterator[Problem]:
 
 
 def _build(facts: Facts) -> Iterator[Problem]:
+    if facts.mxnet.uses_cython:
+        yield Problem(CYTHON, WITHOUT_CYTHON)
     if facts.mxnet.missing:
         yield Problem(
             f"autofit does not know the inside of this build, and goes without: {'; '.join(facts.mxnet.missing)}.",

@@ -31,8 +31,11 @@ try:
     features = [feature.name for feature in feature_list() if feature.enabled]
 except ImportError:
     features = []
+from autofit.installation import uses_cython
 from autofit.internals import layouts
-print("\\n{_MARK}" + json.dumps([mx.__version__, features, mx.context.num_gpus(), layouts.missing()]), flush=True)
+cython = uses_cython(mx)
+found = [mx.__version__, features, mx.context.num_gpus(), [] if cython else layouts.missing(), cython]
+print("\\n{_MARK}" + json.dumps(found), flush=True)
 """
 
 
@@ -45,6 +48,7 @@ class Mxnet:
     gpus: int = 0
     failure: str | None = None
     missing: tuple[str, ...] = ()  # what autofit cannot do on this build
+    uses_cython: bool = False
 
 
 @dataclass(frozen=True)
@@ -83,8 +87,8 @@ def try_mxnet(seconds: float = TRIAL_SECONDS) -> Mxnet:
     except subprocess.TimeoutExpired:
         return Mxnet(failure=f"it did not finish within {seconds:g} s")
     if _MARK in done.stdout:
-        version, features, gpus, missing = json.loads(done.stdout.split(_MARK)[1].splitlines()[0])
-        return Mxnet(version, tuple(features), gpus, missing=tuple(missing))
+        version, features, gpus, missing, cython = json.loads(done.stdout.split(_MARK)[1].splitlines()[0])
+        return Mxnet(version, tuple(features), gpus, missing=tuple(missing), uses_cython=cython)
     if done.returncode < 0:
         return Mxnet(failure=f"it crashed with {signal.Signals(-done.returncode).name}")
     errors = re.findall(r"^[\w.]*(?:Error|Exception)\b.*", done.stderr, re.MULTILINE) or done.stderr.splitlines()

@@ -155,7 +155,7 @@ class Machine:
 
     def _place_for(self, value: Value) -> Stored:
         if value in self.program.graph.streamed:
-            return InNumpy(value.spec)
+            return InNumpy(value.spec, is_in_a_file=len(self.program.graph.streamed) > 1 and value.nbytes > TRIFLE)
         return (
             self._offloaded(value, value.spec.dtype)
             if value in self.program.setting.offloaded

@@ -93,8 +93,9 @@ class InFile(Stored):
 class InNumpy(Stored):
     """A value that the script reads to the host."""
 
-    def __init__(self, spec: Spec) -> None:
-        self.spec, self.array = spec, np.empty(spec.shape, spec.dtype)
+    def __init__(self, spec: Spec, is_in_a_file: bool = False) -> None:
+        self.spec = spec
+        self.array = _mapped(spec) if is_in_a_file else np.empty(spec.shape, spec.dtype)
 
     def _part(self, span: Span | None) -> np.ndarray:
         return self.array.reshape(span.folded(self.spec.shape))[:, span.start : span.stop] if span else self.array
@@ -107,6 +108,16 @@ class InNumpy(Stored):
     def write(self, part: NDArray, span: Span | None = None) -> None:
         place = self._part(span)
         place[...] = part.asnumpy().reshape(place.shape)
+
+
+def _mapped(spec: Spec) -> np.ndarray:
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=cache_folder()) as file:
+            os.posix_fallocate(file.fileno(), 0, spec.nbytes)
+            return np.asarray(np.memmap(file, spec.dtype, shape=math.prod(spec.shape))).reshape(spec.shape)
+    except OSError as error:
+        raise _disk_is_full(error, spec.nbytes) from error
 
 
 def _disk_is_full(error: OSError, nbytes: int) -> OutOfMemoryError:

@@ -11,6 +11,7 @@ from mxnet.ndarray import NDArray
 
 from ..graph import traits
 from ..graph.nodes import Compiled, Node, Operator, Shape, Spec, Value
+from .blocks import has_sparse_gradient
 from .graphs import symbol_json
 from .invoking import infer_shapes, infer_types
 
@@ -99,6 +100,7 @@ class Recording:
     def parameter(self, param: Parameter) -> DryArray:
         if param not in self.params:
             value = Value(self._spec(param.shape, param.dtype), None, param.grad_req != "null", param.name)
+            value.has_sparse_gradient = has_sparse_gradient(param)
             self.params[param] = DryArray(self, value)
         return self.params[param]
 

@@ -19,6 +19,7 @@ from mxnet.ndarray import NDArray, register
 from mxnet.ndarray._internal import CachedOp
 
 from . import graphs
+from .interrupts import interruptible
 from .patching import patched
 
 Original = Callable[..., Any]
@@ -124,11 +125,7 @@ class Listener(Protocol):
 
 def _through(method: Callable[..., Any]) -> Callable[[Original], Original]:
     def wrap(original: Original) -> Original:
-        @functools.wraps(original)
-        def replacement(*args: Any, **options: Any) -> Any:
-            return method(original, *args, **options)
-
-        return replacement
+        return functools.wraps(original)(interruptible(method, original))
 
     return wrap
 
@@ -139,7 +136,7 @@ def _after(action: Callable[..., None]) -> Callable[[Original], Original]:
             action(*args)
             return original(*args)
 
-        return replacement
+        return interruptible(replacement)
 
     return wrap
 
@@ -190,7 +187,7 @@ def listening(listener: Listener) -> Iterator[None]:
         (Parameter, "row_sparse_data", _through(data)),
         (mx.autograd, "mark_variables", _through(listener.mark_variables)),
         (mx.autograd, "_parse_head", lambda _: _parse_head),
-        (_LIB, "MXAutogradBackwardEx", lambda _: backward),
+        (_LIB, "MXAutogradBackwardEx", lambda _: interruptible(backward)),
         (_LIB, "MXAutogradMarkVariables", _after(marking)),
         (_LIB, "MXNDArrayWaitAll", _after(listener.before_waiting)),
         (_LIB, "MXNDArrayToDLPack", _after(lambda array, _: listener.before_export(array.value))),

@@ -12,13 +12,15 @@ from typing import Iterator
 
 from . import layouts
 
-can_forbid = layouts.knows_in_place_options
+can_forbid = layouts.knows_registry
 
 
 @contextlib.contextmanager
 def forbidden_in_backward(operator: str) -> Iterator[None]:
     """For graphs whose backward pass is first run inside. Does nothing unless `can_forbid()`."""
-    priority = c_int.from_address(layouts.in_place_priority(f"_backward_{operator}")) if can_forbid() else c_int()
+    priority = c_int()
+    if can_forbid():
+        priority = c_int.from_address(layouts.priority_address(f"_backward_{operator}", "FInplaceOption"))
     usual = priority.value
     try:
         priority.value = 0

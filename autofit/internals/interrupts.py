@@ -6,10 +6,11 @@ stack, and each way into autofit unwinds that stack when an interrupt passes. Un
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 import traceback
-from typing import Any, Callable, TypeVar, cast
+from typing import Any, Callable, Iterator, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -20,7 +21,7 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-on_interrupt: list[Callable[[], None]] = []  # what must be put right after the undoing
+_answers: list[Callable[[], None]] = []
 
 
 class undoing:
@@ -65,27 +66,36 @@ class held(undoing):
             self._lock.release()
 
 
-def unwind(interrupt: BaseException, to_depth: int) -> None:
+def _unwind(interrupt: BaseException, to_depth: int) -> None:
     """The frames that it has passed may hold open generators, whose own `finally` would otherwise run much later."""
     for frame, _ in reversed(list(traceback.walk_tb(interrupt.__traceback__))[1:]):
         if frame.f_globals.get("__name__", "").partition(".")[0] in ("autofit", "contextlib"):
             frame.clear()
     while len(_thread.undoings) > to_depth:
         _thread.undoings.pop()()
-    for action in on_interrupt:
-        action()
+    for answer in _answers:
+        answer()
 
 
-def interruptible(function: F) -> F:
-    """For each way into autofit."""
+@contextlib.contextmanager
+def answered_by(answer: Callable[[], None]) -> Iterator[None]:
+    """Inside, `answer` is called after each unwinding."""
+    _answers.append(answer)
+    try:
+        yield
+    finally:
+        _answers.remove(answer)
 
-    @functools.wraps(function)
+
+def interruptible(function: F, *first: Any) -> F:
+    """For each way into autofit. `first` go before the caller's arguments."""
+
     def entry(*args: Any, **options: Any) -> Any:
         before = len(_thread.undoings)
         try:
-            return function(*args, **options)
+            return function(*first, *args, **options)
         except (KeyboardInterrupt, SystemExit) as interrupt:
-            unwind(interrupt, before)
+            _unwind(interrupt, before)
             raise
 
-    return cast(F, entry)
+    return cast(F, entry if first else functools.wraps(function)(entry))

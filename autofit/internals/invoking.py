@@ -60,10 +60,10 @@ def copy_into(source: NDArray, target: NDArray) -> NDArray:
     return (_npi.copyto if isinstance(source, mx.np.ndarray) else mx.nd._internal._copyto)(source, out=target)
 
 
-def symbol_of(op: Operator, input_count: int) -> mx.sym.Symbol:
-    """The operator on variables named "0", "1" and so on."""
+def symbol_of(op: Operator, input_count: int, is_open: bool = False) -> mx.sym.Symbol:
+    """The operator on variables named "0", "1" and so on. If it `is_open`, MXNet names them."""
     with mx.AttrScope():
-        variables = [mx.sym.var(str(at)) for at in range(input_count)]
+        variables = [mx.sym.var(str(at)) for at in range(0 if is_open else input_count)]
     counted = _input_count_attribute(op.name)
     attrs = {counted: str(input_count), **op.attrs} if counted else op.attrs
     keys, values = list(attrs), list(attrs.values())

@@ -212,9 +212,9 @@ class _Text(ctypes.Structure):
     _fields_ = (("length", c_size_t), ("capacity", c_size_t), ("sharers", c_size_t), ("letters", ctypes.c_char * 32))
 
 
-def in_place_priority(operator: str) -> int:
-    """The address of an `int` in nnvm's registry. While it is 0, compiled graphs never run the operator in place."""
-    attributes, key, handle = _LIB["_ZN4nnvm2Op10GetAttrMapERKSs"], b"FInplaceOption", c_void_p()
+def priority_address(operator: str, function: str) -> int:
+    """Of an `int` in nnvm's registry. While that is 0, the operator is taken to lack this function."""
+    attributes, key, handle = _LIB["_ZN4nnvm2Op10GetAttrMapERKSs"], function.encode(), c_void_p()
     attributes.restype, text = c_size_t, _Text(len(key), len(key), 0, key)
     table = peek(attributes(byref(c_void_p(ctypes.addressof(text) + _Text.letters.offset))) + WORD).value
     _, first, end = peek(table, c_size_t * 3)
@@ -226,10 +226,10 @@ def in_place_priority(operator: str) -> int:
 
 
 @_probe
-def knows_in_place_options() -> bool:
+def knows_registry() -> bool:
     priorities = {"relu": 10, "Convolution": 0, "_backward_LeakyReLU": 10, "FullyConnected": 0}
     return _has_known_behaviour() and all(
-        peek(in_place_priority(name), c_int).value == priority for name, priority in priorities.items()
+        peek(priority_address(name, "FInplaceOption"), c_int).value == priority for name, priority in priorities.items()
     )
 
 
@@ -278,7 +278,7 @@ def missing() -> list[str]:
         knows_engine: "restarting the engine after a failed allocation, and freeing MKLDNN's caches",
         knows_pool_lock: "locking a GPU's memory pool while it is emptied, and holding its idle blocks to memory_limit",
         knows_bulk_size: "freeing arrays early in a backward pass",
-        knows_in_place_options: "mending PReLU's gradient in a compiled graph, whose operators then run one by one",
+        knows_registry: "mending PReLU's gradient in a compiled graph, whose operators then run one by one",
         knows_storage_ids: "telling which arrays share memory",
         knows_foreign_memory: "telling which arrays other libraries can write to",
         knows_storage_counts: "counting the results that the script keeps",

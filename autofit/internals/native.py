@@ -18,12 +18,13 @@ import threading
 import time
 import weakref
 from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_int, c_size_t, c_void_p
-from typing import Iterable, Iterator, NamedTuple
+from typing import ClassVar, Iterable, Iterator, NamedTuple
 
 import mxnet as mx
 from mxnet.base import _LIB, check_call
 
 from . import layouts, storage
+from .interrupts import held, undoing
 from .layouts import Context, Handle, Resource, Workspace, knows_storage_ids, singleton, virtual
 
 GENERATOR_BYTES = 4_000_000  # mshadow::Random's buffer, one for each thread and device
@@ -186,11 +187,18 @@ def can_fence() -> bool:
     return layouts.knows_engine() and knows_storage_ids()
 
 
-def fence(arrays: Iterable[mx.nd.NDArray]) -> None:
-    """Later operators on any of these arrays wait for all earlier ones on all of them. It is a write of nothing."""
+def fence(arrays: Iterable[mx.nd.NDArray], ctx: mx.Context | None = None) -> None:
+    """Later operators on any of these arrays wait for all earlier ones on all of them. It is a write of nothing.
+
+    It takes a turn on the threads of `ctx`, by default the host's.
+    """
+    ctx = ctx or mx.cpu()
     handles = {storage_id(array.handle.value): array.handle for array in arrays}  # the engine refuses a variable twice
-    written, host = (c_void_p * len(handles))(*handles.values()), ctypes.byref(Context(mx.cpu().device_typeid, 0))
-    check_call(_LIB.MXEnginePushSyncND(_DO_NOTHING, None, None, host, None, 0, written, len(handles), None, 0, None))
+    written, where = (
+        (c_void_p * len(handles))(*handles.values()),
+        ctypes.byref(Context(ctx.device_typeid, ctx.device_id)),
+    )
+    check_call(_LIB.MXEnginePushSyncND(_DO_NOTHING, None, None, where, None, 0, written, len(handles), None, 0, None))
 
 
 class GraphNode(NamedTuple):
@@ -223,9 +231,9 @@ def has_foreign_memory(array: mx.nd.NDArray) -> bool:
 class _Unbulking:
     """The bulk size is the whole process's, so it comes back when the last thread is done."""
 
-    lock = threading.Lock()
-    users = 0
-    size_before = 0
+    lock = threading.RLock()
+    threads: ClassVar[set[int]] = set()
+    size_before: int | None = None
 
 
 @contextlib.contextmanager
@@ -235,14 +243,16 @@ def unbulked_backward() -> Iterator[None]:
         yield
         return
     size = c_int.from_address(singleton("Imperative") + layouts.BULK_SIZE_OFFSET)
-    with _Unbulking.lock:
-        if not _Unbulking.users:
-            _Unbulking.size_before, size.value = size.value, 0
-        _Unbulking.users += 1
-    try:
+
+    def leave() -> None:
+        with held(_Unbulking.lock):
+            _Unbulking.threads.discard(threading.get_ident())
+            if not _Unbulking.threads and _Unbulking.size_before is not None:
+                size.value, _Unbulking.size_before = _Unbulking.size_before, None
+
+    with undoing(leave):
+        with held(_Unbulking.lock):
+            _Unbulking.threads.add(threading.get_ident())
+            if _Unbulking.size_before is None:
+                _Unbulking.size_before, size.value = size.value, 0
         yield
-    finally:
-        with _Unbulking.lock:
-            _Unbulking.users -= 1
-            if not _Unbulking.users:
-                size.value = _Unbulking.size_before

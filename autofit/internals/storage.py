@@ -19,6 +19,7 @@ import mxnet as mx
 from mxnet.base import _LIB, check_call
 
 from . import layouts
+from .interrupts import undoing
 
 _libc = ctypes.CDLL(None)
 _lock, _try_lock, _unlock = (
@@ -34,13 +35,9 @@ def _mutex() -> int | None:
 
 @contextlib.contextmanager
 def without_collecting() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
+    with undoing(gc.enable if gc.isenabled() else gc.disable):
+        gc.disable()
         yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _without_python(calls: Iterator[int]) -> list[int]:

@@ -44,6 +44,9 @@ class _AfterImport:
 
 
 def _step_in() -> None:
+    from ..installation import require_mxnet
+
+    require_mxnet()
     from ..enabling import Enabled
     from . import endings
 

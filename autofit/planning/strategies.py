@@ -31,6 +31,8 @@ class Whole(Stage):
         )
         # A stage that is held keeps its heads, since it cannot know yet when their gradients come.
         outputs = *step.makes, *(step.heads if step.action is Action.RECORD else ())
+        if step.action is Action.BACKWARD:  # those that it has not saved are there all the same, and counted already
+            outputs += tuple(each for each in step.heads if each.node and not traits.saves_outputs(each.node))
         heads, record = tuple(step.heads if step.differentiates else ()), step.action is not Action.FORWARD
         return setting.recall(
             (footprint, setting.backend, self.nodes, outputs, heads, record, adding),

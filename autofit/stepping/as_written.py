@@ -6,10 +6,11 @@ on the same calls run the moment that they are made. Either way they stay on the
 
 from __future__ import annotations
 
+import collections
 import functools
 import threading
 import weakref
-from typing import Callable, Hashable, NamedTuple, Sequence
+from typing import Callable, Hashable, Mapping, NamedTuple, Sequence
 
 import mxnet as mx
 from mxnet.ndarray import NDArray
@@ -57,6 +58,15 @@ class Forecast(NamedTuple):
     shares: Sequence[Share]
     plans: Sequence[tuple[str, Plan] | None]  # for each invocation, with its device
     is_training: bool
+    kinds: Mapping[int, int]  # how many calls of each it is for
+
+    @property
+    def repeats(self) -> float:
+        """How many times as many such calls take no more than half of what is spare."""
+        spares = (
+            (each.budget.room - each.need.total) / (each.need.total + each.budget.inputs + 1) for each in self.shares
+        )
+        return min(spares, default=0) / 2
 
 
 def _invocations(calls: Sequence[Call]) -> list[Invocation]:
@@ -88,6 +98,7 @@ class AsWritten:
         self._version = -1
         self._prefixes: list[int] = []  # of this step, committed calls included
         self.forecast: Forecast | None = None  # that the running calls were admitted by
+        self._beyond: collections.Counter[int] = collections.Counter()  # the calls since, by their kind
         self.forecasts: list[Forecast] = []  # all of this step
 
     def _refresh(self) -> None:
@@ -133,6 +144,8 @@ class AsWritten:
             pending = pending if sources <= set(pending) else tape.pending
         if not pending and not is_final:
             return True
+        if not is_final and self._is_more_of_the_same(pending):
+            return self._run(pending)
         calls = sorted((*tape.run, *pending), key=lambda call: call.serial)
         while (forecast := self._decide(calls, heads, is_final)) is not None:
             if self.forecast is not None or self._admit(forecast):
@@ -140,6 +153,24 @@ class AsWritten:
                 self._publish(forecast, calls, quietly=forecast.is_training and not is_final)
                 return self._run(pending)
         return False
+
+    def _is_more_of_the_same(self, pending: Sequence[Call]) -> bool:
+        """A script that reads after each call would otherwise have all its calls forecast anew at each read."""
+        if (forecast := self.forecast) is None or self._version != self._context.version:
+            return False
+        if any(account.ceilings[forecast.is_training].nbytes for account in self._context.books.accounts.values()):
+            return False
+        self._beyond.update(call.kind for call in pending)
+        repeats = forecast.repeats
+        return all(self._beyond[call.kind] <= repeats * forecast.kinds.get(call.kind, 0) for call in pending)
+
+    def claim_for_mxnet(self, calls: Sequence[Call]) -> None:
+        """Notes what these hold for backward, once they are no longer on the tape."""
+        if (forecast := self.forecast) is not None:
+            counts = collections.Counter(call.kind for call in calls if call.kind in forecast.kinds)
+            scale = max([1, *(count / forecast.kinds[kind] for kind, count in counts.items())])
+            for share in forecast.shares:
+                self._context.books.account(share.device).committed += int(scale * share.held)
 
     def force(self, heads: Sequence[Tensor]) -> bool:
         """Runs what is pending, whatever the options and the budget. False if that is beyond the budget."""
@@ -163,7 +194,7 @@ class AsWritten:
     def _decide(self, calls: Sequence[Call], heads: Sequence[Tensor], is_final: bool) -> Forecast | None:
         self._refresh()
         if not calls:
-            return Forecast((), (), True)
+            return Forecast((), (), True, {})
         last = {call.thread: call.prefix for call in calls}
         key = (frozenset(last.values()), len(calls), *(head.call and head.call.prefix for head in heads))
         if key in self._too_large or (not is_final and not self._too_large.isdisjoint(last.values())):
@@ -211,7 +242,8 @@ class AsWritten:
                     (batches.get(number, 1),), False, peak, share.budget.total, "the whole batch fits", invocation.name
                 )
                 plans.setdefault(invocation, (share.device, plan))
-        return Forecast(list(shares.values()), [plans.get(each) for each in _invocations(calls)], is_training)
+        kinds = collections.Counter(call.kind for call in calls)
+        return Forecast(list(shares.values()), [plans.get(each) for each in _invocations(calls)], is_training, kinds)
 
     def _adds_rightly(self, graph: Graph, snapshot: Snapshot) -> bool:
         """Where the script has set "add" itself. Of the faults, only a sparse gradient's needs a plan."""
@@ -262,7 +294,7 @@ class AsWritten:
 
     def _admit(self, forecast: Forecast, may_lower: bool = True) -> bool:
         context = self._context
-        if not self._tape.may_have_run or not any(not call.is_view for call in self._tape.run):
+        if all(call.is_view for call in self._tape.latest_run()):
             recovery.wait()  # an earlier failure is the script's, and nothing here can redo it
         for share in forecast.shares:
             context.start_gauges(share.device)
@@ -275,7 +307,7 @@ class AsWritten:
         return True
 
     def _adopt(self, forecast: Forecast) -> None:
-        self.forecast = forecast
+        self.forecast, self._beyond = forecast, collections.Counter()
         self.forecasts.append(forecast)
         for share in forecast.shares:
             self._context.risk(share.device, share.budget, share.memory, share.need.total)

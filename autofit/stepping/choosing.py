@@ -298,4 +298,4 @@ class _Search:
         is_for_batchnorm = self._is_training and self._has_batchnorm and not program.splits_batchnorm
         is_dear = program.is_layer_by_layer or program.demand.moved
         if is_for_batchnorm and is_dear and explanations.slowdown(as_traced) > _NOTABLY_SLOW:
-            yield "slow", explanations.is_slow(as_traced)
+            yield "slow", explanations.is_slow(as_traced, bool(self.fixed))

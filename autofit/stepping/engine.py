@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import threading
 from typing import Any, Callable, Hashable, Iterable, Sequence
 
@@ -20,11 +21,13 @@ from ..graph.nodes import Operator
 from ..internals import blocks, casts, graphs, native, pools
 from ..internals.arrays import computing_device
 from ..internals.hooks import BackwardRequest, Original
-from ..tracing.tape import Call, Invocation, State, Tensor, calls_behind, next_serial
+from ..internals.interrupts import held
+from ..internals.monitors import Monitor
+from ..tracing.tape import Call, Invocation, State, Tensor, next_serial
 from ..tracing.templates import expand, facts_of
 from ..tracing.threads import thread, untraced
 from ..tracing.writes import preserve
-from . import backward, barriers, explanations
+from . import backward, barriers, explanations, monitoring
 from .context import Context
 from .coverage import Coverage
 from .postponing import Postponed
@@ -69,7 +72,7 @@ class Engine:
             if block is not None:
                 self.context.books.note_net(block)
             native.workspaces(self.context.books.account(device).ctx)
-            calls = [*tape.run, *tape.pending]
+            calls = itertools.chain(reversed(tape.pending), tape.latest_run())
             is_recording = any(tensor.in_graph and tensor.is_named for call in calls for tensor in call.living_outputs)
             is_repeated = (id(block), device) in self._unsettled
             if is_repeated and (
@@ -124,13 +127,22 @@ class Engine:
         self.as_written.tell_of_mending(call)
         with untraced():
             if self._runner.has_missed_a_failure:
-                with self._runner.working():
-                    return
-            self.as_written.run_if_known(call)
+                with self._runner.working():  # which takes this call back too
+                    pass
+            else:
+                self.as_written.run_if_known(call)
         if call.state is State.PENDING and call.is_random and self._was_seeded:
             self.before_draw(is_seed=True)
+        if call.body is not None and call.body.monitor is not None and call.state is not State.RUN:
+            self._run_monitored(call, call.body.monitor)
         if call.body is not None and facts_of(call).is_urgent:
             self._run_urgent(call)
+
+    def _run_monitored(self, call: Call, monitor: Monitor) -> None:
+        with self._runner.working():
+            if call.state is not State.PENDING or not self.as_written.flush(call.living_outputs):
+                self._runner.take_back()
+                monitoring.show(self._runner, call, monitor)
 
     def _run_urgent(self, call: Call) -> None:
         """Samplers and Python's operators run at the script's line, and never again: so they are not taken back."""
@@ -163,7 +175,7 @@ class Engine:
             return True
 
     def leave_routine(self) -> None:
-        with self.lock:
+        with held(self.lock):
             self.routines.depart()
             self._unsettled.append((0, ""))
 
@@ -194,7 +206,7 @@ class Engine:
                 found: list[np.ndarray] = []
                 if self.as_written.flush() and self._runner.succeeds(lambda: found.append(tensor.array.asnumpy())):
                     if tensor.in_graph or (self.as_written.forecast and self.as_written.forecast.is_training):
-                        if any(call.is_random for call in calls_behind([tensor])):  # what has been seen must stand
+                        if tensor.is_drawn:  # what has been seen must stand
                             self._runner.commit()
                     else:
                         self._runner.commit()
@@ -251,7 +263,7 @@ class Engine:
         """Before they are applied, or sent to other workers. Raises unless they are whole."""
         self.postponed.flush()
         recovery.record.is_meeting = False
-        with self.lock:
+        with held(self.lock):
             if self.meetings.early:
                 self.meetings.early.clear()
                 raise explanations.lacks_devices()
@@ -261,6 +273,14 @@ class Engine:
             recovery.refuse_if_spoiled()
 
     # The end of a step
+
+    def note_interrupt(self) -> None:
+        """Any of the step's notes may be half made. The graph itself is sound, so a plan can still compute from it."""
+        self._runner.doubt()
+        self.context.replan()
+        self.context.books.recount()
+        self.postponed.drop()
+        self._end_step()
 
     def _end_step(self) -> None:
         self.tape.step = next_serial()
@@ -278,14 +298,14 @@ class Engine:
             tape = self.tape
             if not all(meeting.is_complete for meeting in self.meetings.of(tape.pending)):
                 self._runner.take_back()  # as written, such a SyncBatchNorm would block the engine for ever
-            if tape.pending or (tape.may_have_run and tape.run):
+            if tape.pending or tape.has_run:
                 self._runner.commit()
             self._runner.decide_on_held()
             self._end_step()
 
     def before_waiting(self) -> None:
         self.postponed.flush()
-        if self.tape.pending or self.tape.may_have_run:
+        if self.tape.pending or self.tape.has_run:
             with self._runner.working():
                 if self.as_written.flush():
                     self._runner.succeeds()
@@ -336,7 +356,7 @@ class Engine:
         if not at_stake():
             return
         with self._runner.working():
-            if tape.pending or (tape.may_have_run and tape.run):
+            if tape.pending or tape.has_run:
                 self._runner.commit()
             if any(tensor.param is not None or tensor.is_variable for tensor in at_stake()):
                 self._runner.decide_on_held()

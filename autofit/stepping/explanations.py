@@ -180,13 +180,14 @@ def slowdown(program: Program) -> float:
     return program.demand.cost / costs.of_plain_gluon(program.graph, program.setting.backend)
 
 
-def is_slow(program: Program) -> str:
+def is_slow(program: Program, is_fixed: bool) -> str:
+    bound = f"with this {_name('micro_batch')}" if is_fixed else "in this budget"
     outside = "host" if program.setting.backend.gpu else "disk"
     moving = f", and moves {size(program.demand.moved)} to and from the {outside}" * bool(program.demand.moved)
     return (
-        f"To keep BatchNorm exact in this budget, a step is expected to take {slowdown(program):.1f} times as long as "
-        f"with enough memory{moving}. {option('batchnorm', 'per_micro_batch')} is the fast way out, and changes the "
-        "gradient."
+        f"To keep BatchNorm exact {bound}, a step is expected to take {slowdown(program):.1f} times as long as "
+        f"with {'the whole batch' if is_fixed else 'enough memory'}{moving}. "
+        f"{option('batchnorm', 'per_micro_batch')} is the fast way out, and changes the gradient."
     )
 
 

@@ -10,7 +10,9 @@ from __future__ import annotations
 import contextlib
 from typing import Callable, Iterable
 
+from ..devices import recovery
 from ..internals import blocks, hooks
+from ..internals.interrupts import held
 from ..tracing.threads import thread
 from .work import Backward, as_one
 
@@ -38,13 +40,19 @@ class Postponed:
         if not (is_usual and devices and devices < cards):
             self.flush()
             return self._run(backward)
-        with self._lock():
+        with held(self._lock()):
             self.flush(devices)
             if not self._passes:
                 self._watching.enter_context(hooks.before_using_arrays(self._before_use))
             self._passes.append(backward)
             self._covered |= devices
             return self.flush() if cards <= self._covered else None
+
+    def drop(self) -> None:
+        """Their gradients are then missing, so no update may follow."""
+        recovery.record.is_spoiled |= bool(self._passes)
+        self._passes, self._covered = [], set()
+        self._watching.close()
 
     def _before_use(self, devices: Iterable[str] | None) -> None:
         if not thread.is_off:
@@ -54,7 +62,7 @@ class Postponed:
         """Runs them, if one is on any of these devices. None stands for all."""
         if not self._passes:
             return
-        with self._lock():
+        with held(self._lock()):
             if self._passes and (devices is None or not self._covered.isdisjoint(devices)):
                 passes, self._passes, self._covered = self._passes, [], set()
                 self._watching.close()

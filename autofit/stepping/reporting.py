@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import sys
 import threading
@@ -12,6 +13,7 @@ from typing import Callable, Hashable, Iterator, Mapping
 
 from ..errors import AutofitWarning
 from ..execution.check import Status
+from ..internals.interrupts import undoing
 from ..planning.plan import Plan
 
 logger = logging.getLogger("autofit")
@@ -73,15 +75,11 @@ class Reporter:
                 logger.info("autofit: %s (%.0f s)", doing(), time.monotonic() - start)
                 seconds = _BETWEEN_REPORTS
 
-        usual = threading.stack_size(_SMALL_STACK)  # under a resource limit, the usual 8 MiB would come off the budget
-        try:
-            threading.Thread(target=tell, name="autofit-progress", daemon=True).start()
-        finally:
-            threading.stack_size(usual)
-        try:
+        with undoing(done.set):
+            # Under a resource limit, the usual stack of 8 MiB would come off the budget.
+            with undoing(functools.partial(threading.stack_size, threading.stack_size(_SMALL_STACK))):
+                threading.Thread(target=tell, name="autofit-progress", daemon=True).start()
             yield
-        finally:
-            done.set()
 
     def warn(self, key: Hashable, message: str) -> None:
         if self._is_new(key):

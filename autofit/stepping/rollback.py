@@ -43,7 +43,7 @@ def saved_statistics(tensors: Sequence[Tensor]) -> Callable[[], None] | None:
         copy = _filled(sum(each.size for each in arrays) + 1, *kind, 0)
         invoke(_JOIN, [*arrays, _mark(*kind)], copy)
         if native.can_fence():
-            native.fence([copy, *arrays])
+            native.fence([copy, *arrays], copy.ctx)  # another device's threads may be held up by a SyncBatchNorm
         copies.append((arrays, copy))
 
     def restore() -> None:

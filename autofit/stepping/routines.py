@@ -32,7 +32,7 @@ class Routine:
 
     calm_steps: int = 0
     patience: int = CALM_STEPS
-    in_use: dict[str, int] = field(default_factory=dict)  # of each limited device, when the first went untraced
+    most_in_use: dict[str, int] = field(default_factory=dict)  # by device: a little more than when tracing stopped
     results: int = 0  # the bytes of those that the script held when the calm began
     leaves_a_graph: bool = False  # for a later backward pass, as a GAN's generator does
     calls: collections.Counter[Hashable] = field(default_factory=collections.Counter)
@@ -87,10 +87,13 @@ class Routines:
     def _has_piled_up(self, routine: Routine) -> bool:
         """Untraced results are not counted, so the device is watched. Without a limit, asking it for room does that."""
         for device, share in routine.shares.items():
-            if share.budget.limit:
-                in_use = self._context.books.account(device).device.in_use()
-                if in_use - routine.in_use.setdefault(device, in_use) > max(LARGE, _DRIFT * share.budget.limit):
-                    return True
+            account, limit = self._context.books.account(device), share.budget.limit
+            in_use = account.device.in_use
+            if not limit or (device in routine.most_in_use and in_use() <= routine.most_in_use[device]):
+                continue
+            recovery.settle(account.ctx)  # the last step may still be running
+            if in_use() > routine.most_in_use.setdefault(device, in_use() + max(LARGE, int(_DRIFT * limit))):
+                return True
         return False
 
     def depart(self) -> None:
@@ -131,7 +134,7 @@ class Routines:
         if routine.calm_steps <= 1 or results > routine.results + LARGE:  # untraced, nothing would see them pile up
             routine.calm_steps, routine.results = min(routine.calm_steps, 1), results
         routine.calm_steps += 1
-        routine.in_use.clear()
+        routine.most_in_use.clear()
         routine.leaves_a_graph |= any(each.in_graph for call in self._context.tape.run for each in call.living_outputs)
         for share in shares:
             if share.need.total >= routine.shares.get(share.device, share).need.total:

@@ -37,6 +37,10 @@ class Runner:
         self.catch_up: Callable[[Sequence[str] | None], None] = lambda _: None  # runs postponed backward passes
         self._failures_seen = recovery.record.count
 
+    def doubt(self) -> None:
+        """What has run is taken back before anything else is done."""
+        self._failures_seen = -1
+
     @property
     def has_missed_a_failure(self) -> bool:
         """The script has met it, so what has run is in doubt."""
@@ -50,12 +54,13 @@ class Runner:
         shapes = mx.np_shape() if self.tape.numpy_style and not mx.is_np_shape() else contextlib.nullcontext()
         with held(self.lock), untraced(), shapes, keeping_modes():
             mx.autograd.set_recording(False)
+            if self.has_missed_a_failure:
+                self.take_back()
+                self._failures_seen = recovery.record.count
             try:
-                if self.has_missed_a_failure:
-                    self.take_back()
                 yield
             finally:
-                self._failures_seen = recovery.record.count
+                self._failures_seen = recovery.record.count if self._failures_seen >= 0 else -1
 
     @contextlib.contextmanager
     def leaving_no_workspace(self) -> Iterator[None]:
@@ -74,7 +79,7 @@ class Runner:
         recovery.record.is_meeting &= not all(meeting.is_complete for meeting in meetings.of(tape.run))
         meetings.join_graphs((*tape.run, *tape.pending))
         calls = [call for call in (*tape.run, *tape.pending) if facts_of(call).statistics]
-        if tape.may_have_run and tape.run:
+        if tape.has_run:
             self.as_written.refuse_from_now()
         tape.detach()
         self.planned.owed += [each for call in calls for each in expand(call) if owes_statistics(each)]
@@ -92,7 +97,7 @@ class Runner:
 
     def succeeds(self, action: Callable[[], object] = lambda: None) -> bool:
         """Waits for what has run as written. If that has failed, it is taken back."""
-        if not any(not call.is_view for call in self.tape.run):
+        if all(call.is_view for call in self.tape.latest_run()):
             action()
             return True
         try:
@@ -113,10 +118,9 @@ class Runner:
         if not (self.as_written.flush(heads) and self.succeeds()):
             self.take_back()
             return False
-        run, forecast = tape.run, self.as_written.forecast
-        if forecast is not None and any(tensor.in_graph for call in run for tensor in call.living_outputs):
-            for share in forecast.shares:
-                self.context.books.account(share.device).committed += share.held
+        run = tape.run
+        if any(tensor.in_graph for call in run for tensor in call.living_outputs):
+            self.as_written.claim_for_mxnet(run)
         tape.commit(run)
         return True
 

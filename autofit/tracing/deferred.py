@@ -20,6 +20,7 @@ from ..graph.operators.own import ALIAS
 from ..internals import graphs, invoking
 from ..internals.arrays import context_of, unallocated
 from ..internals.hooks import BackwardRequest
+from ..internals.interrupts import interruptible
 from .tape import Tensor
 
 if TYPE_CHECKING:
@@ -93,8 +94,9 @@ class _PassesForReal(type):
 
 def alias_of(array: Any) -> Alias | None:
     """None for a real array, which a deferred one becomes here if it can."""
-    alias = _aliases.get(id(array))
-    if alias is None or not (tensor := alias.tensor).is_leaf:
+    if not isinstance(type(array), _PassesForReal):
+        return None
+    if not (tensor := (alias := _aliases[id(array)]).tensor).is_leaf:
         return alias
     if (root := alias.cell.tensor).source is None:
         alias.tracer.tape.results.note(tensor.array, root.spec)
@@ -104,9 +106,9 @@ def alias_of(array: Any) -> Alias | None:
 
 def become_real(array: NDArray, like: NDArray) -> None:
     owner = graphs.twin(like)
-    _set_handle(array, owner.handle)
+    handle, owner.handle = owner.handle, None  # in this order, an interrupt leaves no handle with two owners
+    _set_handle(array, handle)
     _set_class(array, type(array).real_class)
-    owner.handle = None
     _aliases.pop(id(array), None)
 
 
@@ -124,11 +126,10 @@ def as_variable(array: NDArray, mark: Callable[[NDArray], None]) -> None:
 
 def become_deferred(array: NDArray, alias: Alias) -> NDArray:
     """Returns a real array in its place."""
-    real = NDArray(array.handle)
-    _set_handle(array, None)
+    handle, _aliases[id(array)] = array.handle, alias
     _set_class(array, DeferredNumpy if isinstance(array, mx.np.ndarray) else Deferred)
-    _aliases[id(array)] = alias
-    return real
+    _set_handle(array, None)
+    return NDArray(handle)
 
 
 def deferred(alias: Alias, is_numpy_style: bool) -> NDArray:
@@ -150,7 +151,7 @@ def _or_real(method: Any) -> Any:
             else method(array, alias, *args, **options)
         )
 
-    return either
+    return interruptible(either)
 
 
 class _Deferring(_Array, metaclass=_PassesForReal):
@@ -171,6 +172,7 @@ class _Deferring(_Array, metaclass=_PassesForReal):
         return dtype if dtype.names or isinstance(self, mx.np.ndarray) else dtype.type
 
     @property
+    @interruptible
     def handle(self) -> Any:
         if (alias := alias_of(self)) is not None:
             data = alias.tracer.engine.expose(alias.tensor)

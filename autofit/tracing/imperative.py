@@ -16,6 +16,7 @@ from ..graph.operators.record import Effect
 from ..internals import graphs, invoking, native
 from ..internals.arrays import spec_of
 from ..internals.hooks import Original
+from ..internals.interrupts import held
 from .deferred import Alias, Cell, alias_of, become_deferred
 from .results import LARGE
 from .tape import State, Tensor
@@ -142,7 +143,7 @@ def _assign(
     specs = [spec_of(array) for array in outs]
     op = known.op if known.op.name == "_copyto" else op
     for array, tensor in zip(outs, tracer.note_tensors(op, inputs, specs)):
-        with tracer.engine.lock:
+        with held(tracer.engine.lock):
             tracer.tape.detach()
         tracer.tape.store(tensor, become_deferred(array, Alias(tracer, Cell(tensor), tensor)))
     return out

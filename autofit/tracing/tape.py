@@ -10,7 +10,7 @@ import enum
 import itertools
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence
 
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
@@ -51,6 +51,7 @@ class Tensor:
     param: Parameter | None = None
     grad_req: str | None = None  # of a variable; None also for one whose marking was not seen
     is_variable = False  # it has a gradient buffer, and is no parameter
+    is_drawn = False  # random numbers that are still on the tape have gone into it
     is_state = False  # running statistics, which forward and backward passes move unseen
     source: NDArray | None = None  # the script's own array, which keeps its id taken
     storage = 0
@@ -114,6 +115,7 @@ class Call:
     entry: tuple[Invocation, int | None] | None = None  # of an argument: its call, and the axis of its rows
     block = ""
     line: tuple[Any, int] | None = None
+    kind = 0  # a hash of what it is and reads
     prefix = 0  # a hash of the thread's calls in this step, up to this one
     thread = 0
     # What must be the same whenever a plan runs it again.
@@ -200,9 +202,15 @@ class Tape:
             self._run = [weakref.ref(call) for call in calls]
         return calls
 
+    def latest_run(self) -> Iterator[Call]:
+        """The same, the latest first, for a question that one of them settles."""
+        while self._run and ((call := self._run[-1]()) is None or call.state is not State.RUN):
+            self._run.pop()
+        return (call for each in reversed(self._run) if (call := each()) is not None and call.state is State.RUN)
+
     @property
-    def may_have_run(self) -> bool:
-        return bool(self._run)
+    def has_run(self) -> bool:
+        return any(self.latest_run())
 
     def param_of(self, array: NDArray) -> Parameter | None:
         param = self.owners.get(id(array))
@@ -247,7 +255,7 @@ class Tape:
             self._by_storage[tensor.storage].add(tensor)
 
     def make_leaf(self, tensor: Tensor, data: NDArray) -> None:
-        tensor.call = tensor.producer = None
+        tensor.call, tensor.producer, tensor.is_drawn = None, None, False
         self.store(tensor, data)
 
     @property
@@ -314,7 +322,7 @@ class Tape:
 
     def detach(self) -> None:
         """Takes back all that has run as written, and leaves that and all that is pending to the planner."""
-        run, pending, self.pending, self.is_mixed = self.run, self.pending, [], False
+        run, pending = self.run, self.pending
         for call in reversed(run):
             if call.undo is not None:
                 call.undo()
@@ -325,4 +333,5 @@ class Tape:
             for tensor in call.living_outputs:
                 tensor.data = None
                 self.detached.add(tensor)
+        self.pending, self.is_mixed = [], False
         self.forget_leaves()

@@ -15,6 +15,7 @@ from ..graph.operators.record import Effect
 from ..internals import invoking
 from ..internals.arrays import computing_device
 from ..internals.graphs import symbol_json
+from ..internals.monitors import Monitor
 from .tape import Call, Tensor
 
 _MOST_LAYOUTS = 64
@@ -145,6 +146,7 @@ class Body(NamedTuple):
     template: Template
     specs: Sequence[Sequence[Spec]]
     flows: Sequence[bool]
+    monitor: Monitor | None
 
 
 def facts_of(call: Call) -> Facts:
@@ -174,7 +176,7 @@ def expand(call: Call) -> Sequence[Call]:
         return [call]
     if call.inner:
         return call.inner
-    _, template, specs, flows = call.body
+    _, template, specs, flows, _ = call.body
     given, made = iter(call.inputs), []
     inner: list[Call] = []
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import Counter
 from typing import Any, Hashable, NamedTuple
@@ -10,6 +11,7 @@ from mxnet.ndarray import NDArray
 
 from ..graph.graph import INFERRED
 from ..graph.nodes import Shape
+from ..internals.interrupts import undoing
 from .tape import Invocation
 
 
@@ -49,14 +51,22 @@ class _Thread(threading.local):
 thread = _Thread()
 
 
-class untraced:
+def keeping(*names: str) -> undoing:
+    """Puts these attributes of the thread back at the end."""
+    return undoing(functools.partial(vars(thread).update, {name: getattr(thread, name) for name in names}))
+
+
+class untraced(undoing):
     """Inside, this thread's calls run as in plain Gluon."""
 
-    def __enter__(self) -> None:
-        self._was_off, thread.is_off = thread.is_off, True
+    __slots__ = ()
 
-    def __exit__(self, *exception: object) -> None:
-        thread.is_off = self._was_off
+    def __init__(self) -> None:
+        self._undo = functools.partial(setattr, thread, "is_off", thread.is_off)
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        thread.is_off = True
 
 
 def is_inside_a_block() -> bool:

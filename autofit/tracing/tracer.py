@@ -26,11 +26,13 @@ from ..graph.graph import INFERRED
 from ..graph.nodes import Operator, Spec
 from ..internals import blocks, casts, hooks, in_place, native, nesting
 from ..internals.hooks import BackwardRequest, Original
+from ..internals.interrupts import held
+from ..internals.monitors import monitor_of
 from . import arguments, imperative
 from .deferred import SAME, Alias, Cell, View, alias_of, as_variable, deferred
 from .tape import Call, Invocation, Tape, Tensor
 from .templates import Body, Template, state_of
-from .threads import Argument, is_inside_a_block, thread, untraced
+from .threads import Argument, is_inside_a_block, keeping, thread, untraced
 
 __all__ = ["Tracer", "is_inside_a_block", "untraced"]
 
@@ -156,7 +158,9 @@ class Tracer:
     def _add(self, call: Call, specs: Sequence[Spec], flows: Iterable[bool], key: int) -> list[Tensor]:
         tensors, inputs = [Tensor(spec) for spec in specs], call.inputs
         in_graph = call.recording and any(tensor.in_graph for tensor in inputs)
+        is_drawn = call.is_random or any(tensor.is_drawn for tensor in inputs)
         for tensor, flow in zip(tensors, flows):
+            tensor.is_drawn = is_drawn
             tensor.call, tensor.producer, tensor.is_named = call, None if call.body else call, True
             tensor.in_graph, tensor.requires_grad = in_graph, in_graph and flow
         for tensor in inputs if in_graph and not call.is_view else ():
@@ -165,11 +169,12 @@ class Tracer:
             tensor.is_state = True
         call.set_outputs(tensors, specs)
         call.block, call.line = thread.blocks[-1] if thread.blocks else "", _script_line()
-        with self.engine.lock:
+        with held(self.engine.lock):
             if thread.step != self.tape.step:
                 thread.step, thread.prefix = self.tape.step, len(self.tape.run)
             about = [(tensor.spec, tensor.requires_grad, tensor.grad_req) for tensor in inputs]
-            call.prefix = thread.prefix = hash((thread.prefix, key, call.recording, call.training, *about, *specs))
+            call.kind = hash((key, call.recording, call.training, *about, *specs))
+            call.prefix = thread.prefix = hash((thread.prefix, call.kind))
             self.tape.add(call)
             self.engine.noted(call)
         return tensors
@@ -265,23 +270,20 @@ class Tracer:
     def _inside(
         self, name: str, block: Block, fitting: Any, args: Any, run: Callable[..., Any], batch_axis: Any
     ) -> Any:
-        outer, outer_fitting, outer_entry = thread.blocks, thread.fitting, thread.entry
+        outer = thread.blocks
         arrays = [each for each in nesting.leaves(args) if isinstance(each, NDArray)] if fitting else []
         own = None if fitting is True or not arrays else fitting
-        stand_ins = self._begin(block, own, args, arrays, batch_axis) if arrays else {}
-        thread.blocks, thread.fitting = (*outer, name), own or outer_fitting
-        try:
-            with arguments.standing_in(args, stand_ins) if stand_ins else contextlib.nullcontext(args) as given:
-                result = run(*given)
-        except mx.MXNetError as error:
-            blamed = arguments.blame(error, arrays)
-            if blamed is error:
-                raise
-            raise blamed from None
-        finally:
-            thread.blocks, thread.fitting, thread.entry = outer, outer_fitting, outer_entry
-            if not outer:
-                thread.sparse = {}
+        with keeping("blocks", "fitting", "entry", "sparse"):
+            stand_ins = self._begin(block, own, args, arrays, batch_axis) if arrays else {}
+            thread.blocks, thread.fitting = (*outer, name), own or thread.fitting
+            try:
+                with arguments.standing_in(args, stand_ins) if stand_ins else contextlib.nullcontext(args) as given:
+                    result = run(*given)
+            except mx.MXNetError as error:
+                blamed = arguments.blame(error, arrays)
+                if blamed is error:
+                    raise
+                raise blamed from None
         if not outer:
             self.engine.end_call()
         return result
@@ -350,7 +352,8 @@ class Tracer:
             return self.barrier(_COMPILED.name, compiled, arrays)
         call = Call(_COMPILED, inputs, mx.autograd.is_recording(), mx.autograd.is_training())
         flows = template.flows(tuple([call.recording and tensor.requires_grad for tensor in inputs]))
-        call.body, call.is_random = Body(compiled, template, specs, flows), template.facts[call.training].is_random
+        call.body = Body(compiled, template, specs, flows, monitor_of(block))
+        call.is_random = template.facts[call.training].is_random
         heads = template.heads
         made = self._add(call, [specs[n][i] for n, i in heads], [flows[n] for n, _ in heads], template.key)
         results = self.named(made, template.is_numpy_style)

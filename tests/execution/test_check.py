@@ -154,9 +154,10 @@ HEALTHY = {
 
 @pytest.mark.parametrize("mode", MODES[:2])
 @pytest.mark.parametrize("layer", HEALTHY)
+@pytest.mark.filterwarnings("ignore:Hybridized, plain MXNet gives PReLU")
 def test_no_stock_layer_raises_an_alarm(layer, mode):
     build, x = HEALTHY[layer]
-    want = run(ready(build, mode), x)
+    want = run(ready(build, "imperative" if layer == "prelu" else mode), x)
     net = ready(build, mode)
     with autofit.Trainer(net, "sgd", micro_batch=2):
         assert error(run(net, x), want) < 1e-4

@@ -14,7 +14,7 @@ import autofit
 from ..support import ran
 from ..support.card import on_card
 from ..support.isolation import isolated
-from ..support.nets import MODES, backward, error, gradient, labels, numbers, ready, small_mlp, stack, weights
+from ..support.nets import MODES, backward, error, gradient, labels, numbers, ready, small_mlp, stack
 
 modes = pytest.mark.parametrize("mode", MODES)
 ways = pytest.mark.parametrize("options", [{"micro_batch": 3}, {"recompute": True}], ids=["split", "recomputed"])
@@ -177,15 +177,12 @@ def statistics(net):
 
 @pytest.mark.parametrize("form", ["unchanged", "forward_backward"])
 @pytest.mark.parametrize("build, mode", [*((normalised, mode) for mode in MODES), (hidden_in_a_symbol, "hybrid")])
-def test_live_batchnorm_warns_once_and_its_statistics_move_as_the_whole_batchs(build, mode, form):
+def test_split_batchnorms_statistics_move_as_the_whole_batchs(build, mode, form):
     net, plain = ready(build, mode, IMAGES), ready(build, mode, IMAGES)
-    with autofit.Trainer(net, "sgd", micro_batch=3) as trainer, pytest.warns(autofit.AutofitWarning) as caught:
+    with autofit.Trainer(net, "sgd", micro_batch=3, batchnorm="per_micro_batch") as trainer:
         for x in (IMAGES, IMAGES * 3):
             backward(net, x, CLASSES) if form == "unchanged" else trainer.forward_backward(lambda x: net(x) ** 2, x)
             backward(plain, x, CLASSES)
-    assert ["live BatchNorm" in str(each.message) for each in caught if each.category is autofit.AutofitWarning] == [
-        True
-    ]
     assert error(statistics(net), statistics(plain)) < 1e-5
 
 
@@ -198,14 +195,17 @@ def test_per_micro_batch_is_silent_and_equals_accumulation_by_hand():
     assert error(gradient(net), gradient(plain)) < 1e-5
 
 
-def test_exact_refuses_a_fixed_micro_batch_and_changes_nothing():
-    net = ready(normalised)
-    before = weights(net)
-    with autofit.Trainer(net, "sgd", micro_batch=4, batchnorm="exact"), pytest.raises(
-        autofit.SplitError, match="exact"
-    ):
+@pytest.mark.filterwarnings("ignore:To keep BatchNorm exact with this micro_batch")
+@pytest.mark.parametrize("options", [{}, {"batchnorm": "exact"}, {"recompute": True}, {"recompute": False}], ids=str)
+@pytest.mark.parametrize("build, mode", [*((normalised, mode) for mode in MODES), (hidden_in_a_symbol, "hybrid")])
+def test_live_batchnorm_stays_exact_with_a_fixed_micro_batch(build, mode, options):
+    net, plain = ready(build, mode, IMAGES), ready(build, mode, IMAGES)
+    backward(plain, IMAGES, CLASSES)
+    with autofit.Trainer(net, "sgd", micro_batch=3, **options) as trainer, ran.shapes() as seen:
         backward(net, IMAGES, CLASSES)
-    assert np.array_equal(weights(net), before) and not gradient(net).any()
+    assert error(gradient(net), gradient(plain)) < 1e-4 and error(statistics(net), statistics(plain)) < 1e-5
+    assert trainer.plan.micro_batch == max(ran.rows(seen, "Convolution")) == 3
+    assert ("layer by layer" in trainer.plan.reason) == options.get("recompute", True)
 
 
 def test_recording_in_predict_mode_is_no_live_batchnorm():

@@ -113,6 +113,7 @@ def on_a_build_with(name, value):
         *(("CPU_SPACE_OFFSET", offset, "workspaces") for offset in (8, 64, 80)),
         *(("BULK_SIZE_OFFSET", offset, "bulk_size") for offset in (16, 32)),
         ("_CPU_MANAGER_OFFSET", 448, "pool_lock"),
+        *(("_OPERATOR_INDEX_OFFSET", offset, "registry") for offset in (40, 160)),
         ("ENGINE_STOP", 0, "engine"),
         ("ENGINE_START", 3, "engine"),
         ("MANAGER_REQUEST", 1, "workspaces"),
@@ -137,8 +138,11 @@ def on_a_foreign_build(difference):
 @pytest.mark.parametrize("difference", ["hidden symbols", "processor", "version", "nothing readable"])
 def test_a_foreign_build_is_never_written_to(difference):
     unknown = {"knows_workspaces", "knows_engine", "knows_pool_lock", "knows_bulk_size"}
-    unread = {"knows_storage_ids", "knows_graph_nodes"} if difference == "nothing readable" else set()
-    assert isolated(on_a_foreign_build, difference) == unknown | unread
+    if difference != "hidden symbols":
+        unknown |= {"knows_registry", "knows_storage_counts"}
+    if difference == "nothing readable":
+        unknown |= {"knows_storage_ids", "knows_graph_nodes", "knows_foreign_memory"}
+    assert isolated(on_a_foreign_build, difference) == unknown
 
 
 def test_peeking_at_a_wild_address_is_an_error():

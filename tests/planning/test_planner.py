@@ -18,6 +18,7 @@ from autofit.planning.planner import Planner, Request
 from autofit.planning.program import Setting
 from autofit.planning.scheduling import Draft, leanest, schedule
 from autofit.planning.strategies import Checkpoint, MicroBatches, Whole
+from autofit.planning.validation import validate
 from autofit.splitting.assignment import assign_rows
 
 SETTING = Setting(Backend(gpu=False, mkldnn=False))
@@ -53,7 +54,9 @@ def chain(rows, widths, batchnorm=False, views=False):
 
 
 def planned(graph, room, **options):
-    return Planner(graph, assign_rows(graph), Request(SETTING, room, **options)).choose()
+    program = Planner(graph, assign_rows(graph), Request(SETTING, room, **options)).choose()
+    validate(program, None, options.get("batchnorm") == "per_micro_batch")
+    return program
 
 
 def whole_need(graph):
@@ -87,12 +90,12 @@ def test_live_batchnorm_keeps_the_whole_batchs_statistics_at_any_budget(rows, wi
 
 @few
 @given(st.integers(128, 600), widths, st.floats(0.1, 0.8))
-def test_without_recomputation_batchnorm_is_split_unless_it_must_be_exact(rows, widths, share):
+def test_without_recomputation_batchnorm_is_split_only_on_request(rows, widths, share):
     graph = chain(rows, widths, batchnorm=True)
     room = int(share * whole_need(graph) / 2)
-    split, exact = (planned(graph, room, recompute=False, batchnorm=each) for each in ("auto", "exact"))
+    split, exact = (planned(graph, room, recompute=False, batchnorm=each) for each in ("per_micro_batch", "auto"))
     assert not split.recomputes and not exact.recomputes and not exact.splits_batchnorm
-    assert split.need <= room and (split.splits_batchnorm or exact.need <= room)
+    assert split.need <= room and split.splits_batchnorm
 
 
 @few
@@ -156,7 +159,7 @@ def test_a_search_models_no_stage_twice(footprints):
     assert not footprints.called
 
 
-@pytest.mark.parametrize("room", [4 << 20, 60 << 20], ids=["layer by layer", "checkpoints"])
+@pytest.mark.parametrize("room", [12 << 20, 60 << 20], ids=["layer by layer", "checkpoints"])
 def test_a_search_grows_in_proportion_to_the_graph(room):
     def calls_for_each_layer(depth):
         graph = chain(256, [1024] * depth, batchnorm=True)

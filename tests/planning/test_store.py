@@ -1,4 +1,4 @@
-"""What a process leaves for the next, and what a bad cache costs. The files in formats/ were written by autofit."""
+"""What a process leaves for the next, and what a bad cache costs. The file in formats/ was written by autofit."""
 
 import contextlib
 import json
@@ -15,27 +15,30 @@ import warnings
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 
 import autofit
 from autofit.execution.machine import Machine
 from autofit.planning.store import FATAL_DAYS, Store, cache_folder
+from autofit.sizes import MIB
 from autofit.stepping.as_written import AsWritten
 
 from ..support import nets
 from ..support.isolation import Crashed, isolated
 
-FORMAT_1, FORMAT_2 = (Path(__file__).with_name("formats").joinpath(f"{n}.json").read_text() for n in (1, 2))
+FORMAT_2 = Path(__file__).with_name("formats").joinpath("2.json").read_text()
 WRITTEN_AT = json.loads(FORMAT_2)["fatal"][1]
 DAY = 86400
 STOPS = ["SIGTERM", "SIGHUP", "SIGINT"]
 
 
-def run(name="mlp", rows=16, ending=None, **options):
-    """One step, which a signal may end as it begins to run. Returns its plan."""
+def run(name="mlp", rows=16, ending=None, free=100 * MIB, **options):
+    """One step on a machine with so much free memory, which a signal may end as it begins. Returns its plan."""
     build, x, y = nets.workload(name, rows)
     net = nets.ready(build)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(psutil, "virtual_memory", lambda: mock.Mock(available=free)))
         for runner in ((AsWritten, "_run"), (Machine, "run")) if ending else ():
             stack.enter_context(mock.patch.object(*runner, lambda *_: os.kill(os.getpid(), ending)))
         with autofit.Trainer(net, "sgd", **options) as trainer:
@@ -57,6 +60,24 @@ def test_a_death_bounds_the_next_process_and_is_announced_but_not_for_another_ne
     assert tmp_path in folder.parents
     shutil.rmtree(folder)
     assert isolated(run, cache=tmp_path).reason == whole.reason
+
+
+@pytest.mark.parametrize("options", [{}, {"memory_limit": "32MiB"}], ids=str)
+def test_a_kill_with_memory_to_spare_bounds_nothing(tmp_path, options):
+    usual = isolated(run, free=1000 * MIB, **options)
+    with pytest.raises(Crashed):
+        isolated(run, ending=signal.SIGKILL, free=1000 * MIB, cache=tmp_path, **options)
+    plan = isolated(run, free=1000 * MIB, cache=tmp_path, **options)
+    assert (plan.sizes, plan.reason) == (usual.sizes, usual.reason)
+
+
+def after_a_death_at_one_byte(**options):
+    with mock.patch.object(Store, "bound", lambda _: 1):
+        return run(**options)
+
+
+def test_a_bound_that_no_plan_meets_causes_no_refusal():
+    assert "an earlier process died" in isolated(after_a_death_at_one_byte, memory_limit="60MiB").reason
 
 
 def test_a_step_that_is_terminated_bounds_nothing(tmp_path):
@@ -123,7 +144,7 @@ def test_a_survivor_leaves_no_evidence_behind():
 def test_it_can_be_switched_off(how, monkeypatch):
     if how == "variable":
         monkeypatch.setenv("AUTOFIT_CACHE", "0")
-    run(rows=4, remember=how != "option")
+    run(rows=4, free=32 * MIB, remember=how != "option")
     assert not cache_folder().exists()
 
 
@@ -136,14 +157,6 @@ def stored(content):
 
 def days_later(days):
     return mock.patch.object(time, "time", lambda: WRITTEN_AT + days * DAY)
-
-
-@pytest.mark.parametrize("content", [FORMAT_1.encode(), FORMAT_1.replace(", ", ",\r\n").encode("utf-8-sig")])
-def test_format_1_parses_causes_no_warning_and_is_left_untouched(content, recwarn):
-    store = stored(content)
-    with store.risking(1000):
-        store.remember({"dot": (1, 2)})
-    assert store.bound() is None and store.path.read_bytes() == content and not recwarn
 
 
 @pytest.mark.parametrize("content", [FORMAT_2.encode(), FORMAT_2.replace(", ", ",\r\n").encode("utf-8-sig")])
@@ -165,10 +178,8 @@ DAMAGED = {
     "empty": b"",
     "binary": b"\xff\x00\x01",
     "a list": b"[]",
-    "cut short": FORMAT_1[:90].encode(),
-    "a bare format 1": b'{"format": 1}',
-    "negative in format 1": FORMAT_1.replace('"outputs": 160', '"outputs": -160').encode(),
-    "missing in format 1": FORMAT_1.replace('"held"', '"hold"').encode(),
+    "cut short": FORMAT_2[:40].encode(),
+    "bare": b'{"format": 2}',
     "negative in format 2": FORMAT_2.replace("[60,", "[-60,").encode(),
 }
 
@@ -182,18 +193,19 @@ def test_a_damaged_file_costs_one_warning_and_is_replaced(damage):
     assert len(caught) == 1 and store.load().workspaces == {"dot": (1, 2)}
 
 
-def test_a_later_format_is_left_alone():
-    store = stored(b'{"format": 3}')
-    with pytest.warns(autofit.AutofitWarning, match="format 3"):
+@pytest.mark.parametrize("number", [1, 3])
+def test_another_format_is_left_alone(number):
+    store = stored(b'{"format": %d}' % number)
+    with pytest.warns(autofit.AutofitWarning, match=f"format {number}"):
         store.remember({"dot": (1, 2)})
-    assert json.loads(store.path.read_text()) == {"format": 3}
+    assert json.loads(store.path.read_text()) == {"format": number}
 
 
 def test_a_cache_that_cannot_be_written_costs_one_warning(monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", "/proc/no-such-folder")  # root ignores permissions, but not this
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", autofit.AutofitWarning)
-        plan = run(rows=4)
+        plan = run(rows=4, free=32 * MIB)
     assert plan.sizes == (4,) and ["cannot be written" in str(each.message) for each in caught] == [True]
 
 

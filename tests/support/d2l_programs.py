@@ -54,14 +54,14 @@ def moving(net, found):
 
 
 def mlp(d2l, found):
-    x = draw().randn(3 * 4096, 32)
+    x = draw().randn(3 * 4096, 8)
     data = Batches(3, x, x[:, 0] > 0)
     net = nn.Sequential()
     net.add(nn.Dense(512, "relu"), nn.Dense(512, "relu"), nn.Dense(2))
     net.initialize(mx.init.Xavier())
-    trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 0.5})
+    trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 0.2})
     with moving(net, found):
-        d2l.train_ch3(net, data, data, gluon.loss.SoftmaxCrossEntropyLoss(), 2, trainer)
+        d2l.train_ch3(net, data, data, gluon.loss.SoftmaxCrossEntropyLoss(), 3, trainer)
 
 
 def resnet(d2l, found):
@@ -122,7 +122,9 @@ def sequence_to_sequence(d2l, found):
             return self.dense(np.concatenate(outputs, axis=0)).swapaxes(0, 1), (keys, hidden, lengths)
 
     rng = draw()
-    sentences = (each for _ in range(2) for each in (rng.randint(words, size=(rows, steps)), rng.randint(3, steps, rows)))
+    sentences = (
+        each for _ in range(2) for each in (rng.randint(words, size=(rows, steps)), rng.randint(3, steps, rows))
+    )
     net = d2l.EncoderDecoder(d2l.Seq2SeqEncoder(words, width, width, 2), Decoder())
     with moving(net, found):
         d2l.train_seq2seq(net, Batches(2, *sentences), 0.005, 1, {"<bos>": 1}, mx.current_context())
