@@ -9,7 +9,7 @@ import contextlib
 import gc
 import threading
 import weakref
-from typing import Any, Callable, Iterator, Mapping, Sequence
+from typing import Any, Callable, Iterable, Iterator, Mapping
 
 from mxnet.gluon import Block, Trainer
 
@@ -124,7 +124,7 @@ class NetFinder:
             for fitting in self._session.fittings():
                 self._join(fitting.net, [trainer])
 
-    def _join(self, net: Block, trainers: Sequence[Trainer]) -> bool:
+    def _join(self, net: Block, trainers: Iterable[Trainer]) -> bool:
         """Whether any of them trains the net."""
         params = set(net.collect_params().values())
         plain = (each for each in trainers if not _is_fitted_by_the_script(each))
@@ -149,7 +149,7 @@ class NetFinder:
         if block in self._bystanders:
             return
         with held(self._session.engine.lock):
-            if not self._is_a_part(block) and not self._join(block, list(self._trainers)):
+            if not self._is_a_part(block) and not self._join(block, self._trainers):
                 self._bystanders.add(block)
 
     def _is_a_part(self, block: Block) -> bool:

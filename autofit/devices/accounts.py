@@ -64,6 +64,10 @@ class Account:
             self._capacity = self._read_capacity(present)
         return self._capacity
 
+    @property
+    def known_capacity(self) -> int | None:
+        return self._capacity
+
     def forget_capacity(self) -> None:
         self._capacity = None
 

@@ -262,6 +262,16 @@ def knows_storage_counts() -> bool:
         return _has_known_behaviour() and knows_storage_ids() and (alone, counts(array)) == ([1, 1], [2, 1])
 
 
+def own_resources() -> c_void_p:
+    """The calling thread's pointer to its `ResourceManager`, which is null until an operator asks for a resource."""
+    return c_void_p.in_dll(_LIB, "_ZZN4dmlc16ThreadLocalStoreIN5mxnet8resource19ResourceManagerImplEE3GetEvE3ptr")
+
+
+@_probe
+def knows_thread_resources() -> bool:
+    return _has_known_behaviour() and singleton("ResourceManager") == own_resources().value
+
+
 def gpu_storage_manager(number: int) -> tuple[int, str]:
     """The address of a card's, and the mangled name of one of its methods. The name is empty if it is not known."""
     with contextlib.suppress(OSError):
@@ -280,6 +290,7 @@ def missing() -> list[str]:
         knows_bulk_size: "freeing arrays early in a backward pass",
         knows_registry: "mending PReLU's gradient in a compiled graph, whose operators then run one by one",
         knows_storage_ids: "telling which arrays share memory",
+        knows_thread_resources: "handing the workspaces and generators of a thread that has ended to the next",
         knows_foreign_memory: "telling which arrays other libraries can write to",
         knows_storage_counts: "counting the results that the script keeps",
         knows_graph_nodes: "telling which arrays are in a recorded graph",

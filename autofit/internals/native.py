@@ -85,10 +85,13 @@ class Workspaces:
 
 
 _this_thread = threading.local()
-_of_living_threads: weakref.WeakSet[Workspaces] = weakref.WeakSet()
+_all_workspaces: weakref.WeakSet[Workspaces] = weakref.WeakSet()
+_resources: dict[int, tuple[threading.Thread, dict[str, Workspaces]]] = {}  # of other threads, by their manager
+_inheriting = threading.RLock()
 _is_sharing = False
 _cards: set[mx.Context] = set()
 os.register_at_fork(after_in_child=_cards.clear)  # a child cannot use its parent's CUDA
+os.register_at_fork(after_in_child=_resources.clear)
 
 
 def workspaces(ctx: mx.Context) -> Workspaces:
@@ -97,10 +100,25 @@ def workspaces(ctx: mx.Context) -> Workspaces:
     key = str(ctx) if ctx.device_type == "gpu" else "cpu"
     if key not in known:
         known[key] = Workspaces(ctx)
-        _of_living_threads.add(known[key])
+        _all_workspaces.add(known[key])
+        if threading.current_thread() is not threading.main_thread() and layouts.knows_thread_resources():
+            _resources[singleton("ResourceManager")] = threading.current_thread(), known
         if ctx.device_type == "gpu":
             _cards.add(ctx)
     return known[key]
+
+
+def inherit_resources() -> None:
+    """Gives a new thread the workspaces and generators of one that has ended, which MXNet would keep for ever."""
+    if not _resources:
+        return
+    with held(_inheriting):
+        for address, (owner, its_workspaces) in list(_resources.items()):
+            if not owner.is_alive() and not (own := layouts.own_resources()).value:
+                own.value, known = address, vars(_this_thread)
+                known.update(its_workspaces)
+                _resources[address] = threading.current_thread(), known
+                check_call(_LIB["MXRandomSeed"](0))  # as a new thread's are
 
 
 def release_own_workspaces() -> None:
@@ -120,7 +138,7 @@ def share_one_workspace(is_sharing: bool) -> bool:
     """
     global _is_sharing
     was_sharing, _is_sharing = _is_sharing, is_sharing
-    for each in list(_of_living_threads):
+    for each in list(_all_workspaces):
         each.use_one(is_sharing)
     return was_sharing != is_sharing
 
@@ -128,13 +146,13 @@ def share_one_workspace(is_sharing: bool) -> bool:
 def release_workspaces() -> None:
     """Frees all workspaces, which otherwise never shrink. The engine must be idle, and no allocation have failed."""
     if not _others_are_in_mxnet():
-        for each in list(_of_living_threads):
+        for each in list(_all_workspaces):
             each.clear(free=True)
 
 
 def forget_workspaces() -> None:
     """Leaks all workspaces. After a failed allocation one may point at freed memory, and nothing tells which."""
-    for each in list(_of_living_threads):
+    for each in list(_all_workspaces):
         each.clear(free=False)
 
 

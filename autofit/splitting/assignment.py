@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from typing import Dict, Iterable, Iterator, Mapping, NamedTuple
+from typing import Dict, Hashable, Iterable, Iterator, Mapping, NamedTuple
 
 from ..graph.graph import INFERRED, Graph
 from ..graph.nodes import Node, Value
@@ -19,6 +19,7 @@ Splits = Dict[Node, Split]
 _LARGE = 1 << 20  # bytes; an array that has lost the batch's rows is cut along another axis from this size
 _MOST_FRAMES = 8  # neighbouring rows that the net may take as one sample, as it does a video's frames
 _LIKELY_AXES = 3
+_MOST_WEIGHED = 8  # entries of one kind
 
 
 class Assignment(NamedTuple):
@@ -28,6 +29,10 @@ class Assignment(NamedTuple):
 
 def _bytes(nodes: Iterable[Node]) -> int:
     return sum(value.nbytes for node in nodes for value in (*node.inputs, *node.outputs))
+
+
+def _kind_of(node: Node) -> Hashable:
+    return node.op.name, *(value.name for value in node.inputs)
 
 
 def _joins(node: Node, splits: Mapping[Node, Split]) -> bool:
@@ -41,6 +46,7 @@ class _Search:
         self._graph = graph
         self._uncut = {value for value, entry in graph.entries.items() if entry.axis is None}
         self.splits: Splits = {}
+        self._taken: dict[Hashable, list[Rows]] = collections.defaultdict(list)  # the readings of each kind of entry
         # Floods from different starts put the same questions to the rules.
         self._from_input = functools.lru_cache(maxsize=None)(split_from_input)
         self._for_output = functools.lru_cache(maxsize=None)(split_for_output)
@@ -107,19 +113,26 @@ class _Search:
             if reader in self.splits and (rows := self.splits[reader].inputs[position]):
                 return rows.count
         first_layers = {reader for reader, _ in self._graph.readers.get(entry, ())}
-        best: tuple[Splits, set[Node], int] | None = None
+        # Weighing a reading walks the whole graph, which a net that is called in a long loop cannot afford each time.
+        kind = entry.spec, self._graph.entries[entry].axis, frozenset(map(_kind_of, first_layers))
+        if len(earlier := self._taken[kind]) >= _MOST_WEIGHED:
+            self.splits.update(self.flood(entry, earlier[-1], self.splits) if earlier[-1].count > 1 else {})
+            return earlier[-1].count
+        best: tuple[Splits, set[Node], Rows] | None = None
         for rows in self._readings(entry):
             found, blocked = self.follow(entry, rows)
             # Past a node that runs whole, an axis may have the rows' length by chance.
             freed = (best[1] - blocked).intersection(self.flood(entry, rows, self.splits)) if best else ()
             lost = blocked - best[1] if best else set()
             if best is None or (2 * _bytes(lost) < _bytes(freed) and first_layers.isdisjoint(lost)):
-                best = found, blocked, rows.count
+                best = found, blocked, rows
             if not any(value.nbytes > value.spec.dtype.itemsize for node in best[1] for value in node.inputs):
                 break
-        if best is not None and best[2] > 1:
-            self.splits.update(best[0])
-        return 1 if best is None else best[2]
+        if best is None:
+            return 1
+        earlier.append(best[2])
+        self.splits.update(best[0] if best[2].count > 1 else {})
+        return best[2].count
 
     def cut_anyhow(self, value: Value, more_than: int = 1) -> None:
         options = (Rows(axis, 1, size) for axis, size in enumerate(value.shape) if size > more_than)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import math
 import weakref
 from typing import Iterable, NamedTuple
 
@@ -18,6 +20,7 @@ from ..options import Options
 from ..tracing.tape import Tape, Tensor
 from .coverage import Coverage
 
+_GROWTH_BEFORE_COLLECTING = 1 / 16  # of the budget
 MARGIN_SHARE = {False: 0.03, True: 0.01}  # of the room, for the model's error; by whether it is a GPU
 
 
@@ -34,6 +37,10 @@ class Standing(NamedTuple):
     @property
     def trained(self) -> int:
         return self.parameters + self.gradients + self.optimizer
+
+    @property
+    def total(self) -> int:
+        return self.trained + self.other_nets
 
 
 class Budget(NamedTuple):
@@ -87,6 +94,7 @@ class Books:
         self.defaults = Options()  # for blocks that no Trainer has named
         self.accounts: dict[str, Account] = {}
         self._standings: dict[str, Standing] = {}
+        self._after_collecting: dict[str, int] = {}  # what stood on each device then
         self._noted: weakref.WeakSet[Block] = weakref.WeakSet()
         self._counted: tuple[int, int] | None = None
 
@@ -104,7 +112,9 @@ class Books:
         """All its weights count, also those that it never reads."""
         if block not in self._noted:
             self._noted.add(block)
-            self._tape.params.update(block.collect_params().values())
+            self._tape.params.update(params := list(block.collect_params().values()))
+            if params:
+                self.recount()
 
     def recount(self) -> None:
         self._counted = None
@@ -113,7 +123,15 @@ class Books:
         if self._counted != (counted := (len(self._tape.params), len(self._fittings()))):
             self._counted, self._standings = counted, {}
         if device not in self._standings:
-            self._standings[device] = self._count(self.account(device))
+            account = self.account(device)
+            found, bound = self._count(account), self.limit(device) or account.known_capacity or math.inf
+            # Blocks hold cycles, so a net that the script has dropped keeps its memory until Python collects it.
+            if found.total - self._after_collecting.get(device, found.total) > _GROWTH_BEFORE_COLLECTING * bound:
+                gc.collect()
+                found = self._count(account)
+                del self._after_collecting[device]
+            self._after_collecting[device] = min(found.total, self._after_collecting.get(device, found.total))
+            self._standings[device] = found
         return self._standings[device]
 
     def _count(self, account: Account) -> Standing:

@@ -101,8 +101,8 @@ class Engine:
         """Before a step: notices what has changed since the last."""
         context, books = self.context, self.context.books
         account, standing = books.account(device), books.standing(device)
-        if self._standings.get(device) != (total := standing.trained + standing.other_nets):
-            self._standings[device] = total
+        if self._standings.get(device) != standing.total:
+            self._standings[device] = standing.total
             context.replan()
         was_lowered = account.granted is not None
         if account.ceilings[is_training].note_step():

@@ -11,6 +11,7 @@ from mxnet.ndarray import NDArray
 
 from ..graph.graph import INFERRED
 from ..graph.nodes import Shape
+from ..internals import native
 from ..internals.interrupts import undoing
 from .tape import Invocation
 
@@ -46,6 +47,8 @@ class _Thread(threading.local):
         self.sparse: dict[int, NDArray] = {}
         # Custom operators, and `autograd.Function.backward`, run on threads that MXNet has made.
         self.is_off = type(threading.current_thread()).__name__ == "_DummyThread"
+        if not self.is_off:
+            native.inherit_resources()
 
 
 thread = _Thread()

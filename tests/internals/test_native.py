@@ -138,6 +138,8 @@ def on_a_foreign_build(difference):
 @pytest.mark.parametrize("difference", ["hidden symbols", "processor", "version", "nothing readable"])
 def test_a_foreign_build_is_never_written_to(difference):
     unknown = {"knows_workspaces", "knows_engine", "knows_pool_lock", "knows_bulk_size"}
+    if difference != "nothing readable":
+        unknown |= {"knows_thread_resources"}
     if difference != "hidden symbols":
         unknown |= {"knows_registry", "knows_storage_counts"}
     if difference == "nothing readable":
