@@ -104,6 +104,14 @@ def test_a_build_that_fails_a_probe(capsys, monkeypatch):
     assert "goes without" in out and "restarting the engine" in out and "share memory" not in out
 
 
+def test_a_build_with_cython(capsys, monkeypatch):
+    pretence = "import mxnet; mxnet.nd._internal.NDArrayBase.__module__ = 'mxnet._cy3.ndarray'"
+    monkeypatch.setattr(facts, "_TRIAL", pretence + facts._TRIAL)
+    assert "MXNET_ENABLE_CYTHON=0" in complaint(capsys)
+    done = subprocess.run([sys.executable, "-c", f"{pretence}; from autofit import Trainer"], capture_output=True)
+    assert b"UsageError" in done.stderr and b"MXNET_ENABLE_CYTHON=0" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("wheel", "capability", "has_code"),
     [("cu112", (3, 7), False), ("cu112", (8, 9), True), ("cu112", (9, 0), False), ("cu102", (8, 0), False)],

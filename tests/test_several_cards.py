@@ -9,6 +9,8 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
 import autofit
+from autofit import session
+from autofit.devices import host
 from autofit.sizes import MIB
 from autofit.stepping.reporting import Reporter
 from tests.support import card, nets
@@ -102,3 +104,32 @@ def test_cards_of_unequal_room_each_have_their_own_plan(mode):
 def test_a_net_on_two_cards_fits_the_tighter(mode):
     (plan,) = fitted_plans(with_layers_on_two_cards, mode).values()
     assert len(plan.sizes) > 1
+
+
+def offloading_on_both(host_mib):
+    devices, (_, x, y) = [mx.gpu(0), mx.gpu(1)], nets.workload("conv", 128)
+    net = nets.ready(lambda: nets.conv(live=True), "hybrid", x[:2])
+    net.collect_params().reset_ctx(devices)
+    shares = zip(*(gluon.utils.split_and_load(each, devices) for each in (x, y)))
+
+    def room_outside(is_gpu):
+        return host.Outside(host_mib * MIB - pinned(), "the host's memory", "Free the host's memory")
+
+    def pinned():
+        return sum(session.running().context.spill(str(each)).nbytes for each in devices)
+
+    with autofit.Trainer(net, *SGD, memory_limit="24MiB") as trainer, mock.patch.object(
+        host, "_room_outside", room_outside
+    ):
+        with autograd.record():
+            losses = [nets.cross_entropy(net(data), label) for data, label in shares]
+        autograd.backward(losses)
+        trainer.step(len(x))
+        return pinned() // MIB
+
+
+def test_two_cards_do_not_count_on_the_same_memory_of_the_host():
+    both = card.on_card(offloading_on_both, 4096, cards=2)
+    assert both > 20
+    with pytest.raises(Exception, match="the host's memory has room for"):
+        card.on_card(offloading_on_both, both * 2 // 3, cards=2)

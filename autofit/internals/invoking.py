@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import json
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 import mxnet as mx
 import numpy as np
@@ -36,13 +36,27 @@ def operator_handle(name: str) -> int:
     return handle.value or 0
 
 
+class _Signature(NamedTuple):
+    types: Mapping[str, str]  # of its inputs and attributes
+    input_count: str  # an attribute that an imperative call fills in by itself, and a symbol does not
+
+
 @functools.lru_cache(maxsize=None)
-def _input_count_attribute(name: str) -> str:
-    """An imperative call fills it in by itself, and a symbol does not."""
-    text, count, texts = ctypes.c_char_p, ctypes.c_uint(), ctypes.POINTER(ctypes.c_char_p)
-    answers = [text(), text(), count, texts(), texts(), texts(), text(), text()]
+def _signature(name: str) -> _Signature:
+    text, count, counted = ctypes.c_char_p, ctypes.c_uint(), ctypes.c_char_p()
+    names, types, notes = (ctypes.POINTER(text)() for _ in range(3))
+    answers = [text(), text(), count, names, types, notes, counted, text()]
     check_call(_LIB.MXSymbolGetAtomicSymbolInfo(ctypes.c_void_p(operator_handle(name)), *map(ctypes.byref, answers)))
-    return (answers[6].value or b"").decode()  # type: ignore[attr-defined]
+    declared = {names[at].decode(): types[at].decode() for at in range(count.value)}
+    return _Signature(declared, (counted.value or b"").decode())
+
+
+def placed(source: Operator, output: Spec) -> Operator:
+    """An operator without inputs, with the device and the shape that the graph around it has told it."""
+    types = _signature(source.name).types
+    if "shape" in source.attrs and types["shape"].startswith("Shape"):  # a gamma distribution's is a number
+        source = source.with_attrs(shape=output.shape)
+    return source.with_attrs(ctx=output.device) if "ctx" in types else source
 
 
 _LIST_FLAG = (False,) * (mx.__version__ >= "1.7")  # `output_is_list`
@@ -64,7 +78,7 @@ def symbol_of(op: Operator, input_count: int, is_open: bool = False) -> mx.sym.S
     """The operator on variables named "0", "1" and so on. If it `is_open`, MXNet names them."""
     with mx.AttrScope():
         variables = [mx.sym.var(str(at)) for at in range(0 if is_open else input_count)]
-    counted = _input_count_attribute(op.name)
+    counted = _signature(op.name).input_count
     attrs = {counted: str(input_count), **op.attrs} if counted else op.attrs
     keys, values = list(attrs), list(attrs.values())
     return _symbol_creator(operator_handle(op.name), variables, None, keys, values, op.name, False, *_LIST_FLAG)
@@ -123,7 +137,7 @@ def apply(op: Operator, is_view: bool, inputs: Sequence[NDArray], output: Spec) 
         if op.name == "slice":
             return [twin(inputs[0])[tuple(map(slice, op.get("begin"), op.get("end")))]]
         return [reshaped(inputs[0], output.shape)]
-    if op.name == "_copyto":
+    if op.name == "_copyto" or not (inputs or "ctx" in op.attrs or BODY in op.attrs):  # its output names the device
         return invoke(op, inputs, unallocated(output))
     if record_of(op).is_in_place:  # only a compiled graph has it with an output of its own
         with mx.autograd.pause():

@@ -193,9 +193,8 @@ def expand(call: Call) -> Sequence[Call]:
         if op is None:
             made.append([next(given)])
             continue
-        if not sources:  # the graph around it told it its device, and perhaps its shape
-            shape = {"shape": its_specs[0].shape} if "shape" in op.attrs else {}
-            op = op.with_attrs(ctx=its_specs[0].device, **shape)
+        if not sources:
+            op = invoking.placed(op, its_specs[0])
         made.append([Tensor(spec) for spec in its_specs])
         for tensor in made[-1]:
             tensor.requires_grad = flow

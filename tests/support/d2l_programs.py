@@ -16,9 +16,7 @@ from . import memcap
 
 
 class Batches:
-    """Kept in numpy, so that only the batch in use is on the device. Rows may come in reverse, for the floor."""
-
-    is_reversed = False
+    """Kept in numpy, so that only the batch in use is on the device."""
 
     def __init__(self, count, *columns):
         self._batches = list(zip(*(onp.split(column.astype("float32"), count) for column in columns)))
@@ -27,7 +25,7 @@ class Batches:
         return len(self._batches)
 
     def __iter__(self):
-        return ([np.array(each[:: -1 if self.is_reversed else 1]) for each in batch] for batch in self._batches)
+        return ([np.array(each) for each in batch] for batch in self._batches)
 
 
 def draw():
@@ -153,20 +151,20 @@ def bert(d2l, found):
 PROGRAMS = {each.__name__: each for each in (mlp, resnet, rnn_from_scratch, sequence_to_sequence, bert)}
 
 
-def run(name, limit=None, is_reversed=False, meter=memcap):
+def run(name, limit=None):
     """In a process of its own. Returns how the weights have moved, the true peak, and autofit's warnings."""
     os.environ.update(IPYTHONDIR=os.environ["XDG_CACHE_HOME"], MPLBACKEND="agg")
     from d2l import mxnet as d2l
 
     npx.set_np()
     mx.random.seed(1)
-    Batches.is_reversed, found = is_reversed, []
+    found = []
     np.random.uniform(size=1).wait_to_read()
-    before = meter.live()
-    meter.reset_peak()
+    before = memcap.live()
+    memcap.reset_peak()
     with warnings.catch_warnings(record=True) as told, contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("always", autofit.AutofitWarning)
         with autofit.enable(memory_limit=limit) if limit else contextlib.nullcontext():
             PROGRAMS[name](d2l, found)
     messages = [str(each.message) for each in told if each.category is autofit.AutofitWarning]
-    return found[1] - found[0], meter.peak() - before, messages
+    return found[1] - found[0], memcap.peak() - before, messages

@@ -123,6 +123,21 @@ class Script:
         self.nets, self.trainers = [], []
 
 
+def in_numpy_style(step):
+    """The same script under `npx.set_np()`."""
+
+    @functools.wraps(step)
+    def numpy_step(s):
+        mx.npx.set_np()
+        try:
+            s.x, s.y = s.x.as_np_ndarray(), s.y.as_np_ndarray()
+            step(s)
+        finally:
+            mx.npx.reset_np()
+
+    return numpy_step
+
+
 @functools.lru_cache(maxsize=8)
 def plain(step, mode, steps=STEPS):
     if session.running() is not None:

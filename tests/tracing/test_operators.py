@@ -1,7 +1,6 @@
 """Operators that cannot be deferred, or not as others are: custom, sparse, of unknown shape, and `mxnet.numpy`'s."""
 
 import mxnet as mx
-import numpy as np
 import pytest
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
@@ -139,67 +138,3 @@ def test_a_sparse_array_in_the_loss(s):
         out = s.net(s.x)
         loss = (out * s.y.one_hot(CLASSES).tostype("row_sparse")).tostype("default") + out.square()
     s.step(loss)
-
-
-@pytest.fixture
-def numpy_semantics():
-    mx.npx.set_np()
-    yield
-    mx.npx.reset_np()
-
-
-@pytest.mark.usefixtures("numpy_semantics")
-@idiom
-def test_mxnet_numpy(s):
-    x, y = s.x.as_np_ndarray(), s.y.as_np_ndarray()
-    with autograd.record():
-        out = s.net(x)
-        loss = cross_entropy(out, y).mean() + (out[:, 1:] ** 2).sum() / 50 + mx.np.tanh(out.T @ out).reshape(-1)[3]
-        loss = loss + mx.np.concatenate([out, out * 2], axis=1).max() + out[out > 0].sum() / 9 + out[2].sum()
-    s.step(loss)
-    s.see(isinstance(out, mx.np.ndarray), loss.shape, float(loss), loss.item())
-    s.see(out.argmax(axis=1) == y.astype("int64"), out.astype("float64"), out.detach().copy(), repr(out > 0))
-
-
-@pytest.mark.usefixtures("numpy_semantics")
-@idiom
-def test_views_in_mxnet_numpy(s):
-    s.x, s.y = s.x.as_np_ndarray(), s.y.as_np_ndarray()
-    s.step(s.loss())
-    out = s.net(s.x)
-    rows, doubled = out[2:5], out * 2
-    rows += 1
-    out[0] = 3
-    out[out < 0] = 0
-    s.see(out, rows, doubled, np.asarray(out.tolist()))
-
-
-@idiom
-def test_mxnet_numpy_in_a_classic_loss(s):
-    with autograd.record():
-        loss = mx.np.square(s.net(s.x).as_np_ndarray()).sum(axis=1).as_nd_ndarray()
-    s.step(loss)
-    s.see(loss)
-
-
-@mx.util.use_np
-class Scoped(gluon.HybridBlock):
-    def __init__(self):
-        super().__init__()
-        self.body = deep_mlp()
-
-    def hybrid_forward(self, F, x):
-        out = self.body(x)
-        return (out * out.mean()).sum(axis=1), F.np.square(out).sum()
-
-
-@idiom
-def test_reading_outside_the_scope_of_numpy_semantics(s):
-    with mx.util.np_shape(True), mx.util.np_array(True):
-        net = s.trained(lambda: Scoped(), "adam", {"epsilon": 0.1})
-        with autograd.record():
-            rows, total = net(s.x.as_np_ndarray())
-        s.see(total.shape, total)
-        s.step(rows)
-        predicted = net(s.x.as_np_ndarray())[0]
-    s.see(predicted, rows)

@@ -142,6 +142,22 @@ def test_backward_sees_the_masks_of_forward(mode, strategy, read, axes):
     assert bool(script.ran) == (strategy != "fits")
 
 
+@pytest.mark.parametrize("strategy", ["split", "recomputed"])
+@pytest.mark.parametrize("axes", [1, (1,), [1], np.int64(1)], ids=repr)
+def test_the_axes_of_dropout_in_any_spelling(axes, strategy):
+    def step(s):
+        net = s.trained(lambda: Masked(axes))
+        with autograd.record():
+            out = net(nd.ones((ROWS, 20, 50)))
+        out.backward()
+        np.testing.assert_allclose(net.scale.grad().asnumpy().ravel(), out.asnumpy().sum(axis=(0, 1)), rtol=1e-3)
+        s.see(*((out.max(axis) == out.min(axis)).asnumpy().all() for axis in range(3)))
+
+    assert (
+        differential.fitted(step, "hybrid", STRATEGIES[strategy], 1).seen == differential.plain(step, "hybrid", 1).seen
+    )
+
+
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_masks_follow_the_seed(strategy):
     def step(s):
