@@ -21,6 +21,7 @@ from ..internals.invoking import invoke
 
 _HAS_CUDNN = mx.runtime.Features().is_enabled("CUDNN")
 _SOME_EPS = 2**-10
+_WIDEN = Operator("Cast", {"dtype": "float64"})
 
 
 def moves_in_forward(op: Operator, device: str) -> bool:
@@ -142,6 +143,8 @@ def coefficients(op: Operator, moments: NDArray, gamma: NDArray, beta: NDArray, 
         fixed_mean, fixed_variance = (each.astype("float64") for each in running)
         spread = square - 2 * fixed_mean * mean
         mean, variance = fixed_mean + (mean - mean.detach()), fixed_variance + (spread - spread.detach())
-    scale = mx.nd.rsqrt(variance + eps) * (0 * gamma + 1 if op.get("fix_gamma") else gamma).astype("float64")
-    made = scale * mx.nd.sqrt(fixed_variance + eps), beta.astype("float64") - scale * (mean - fixed_mean)
+    # They may be parameters whose gradients add up. The operator behind `astype` would overwrite those.
+    gamma, beta = (invoke(_WIDEN, [each])[0] for each in (gamma, beta))
+    scale = mx.nd.rsqrt(variance + eps) * (0 * gamma + 1 if op.get("fix_gamma") else gamma)
+    made = scale * mx.nd.sqrt(fixed_variance + eps), beta - scale * (mean - fixed_mean)
     return [each.astype(dtype) for each in (*made, fixed_mean, fixed_variance)]

@@ -40,9 +40,7 @@ class Delivery:
         )
         protect(tape, [each for call in self._moved.values() for each in call.inputs[3:5]])
         if backward is not None:
-            if backward.leaves_the_tape:
-                protect_all_state(tape)
-            _finish_backward(work, run, machines, backward)
+            self._finish_backward(machines, backward)
 
     def _collect(self, machines: Sequence[Machine]) -> None:
         taken = {tensor.storage for tensor in self._tape.stored}
@@ -58,6 +56,22 @@ class Delivery:
                     self._results[tensor] = array
                     taken.add(native.storage_id(array.handle.value))
 
+    def _finish_backward(self, machines: Sequence[Machine], backward: Backward) -> None:
+        if backward.leaves_the_tape:
+            protect_all_state(self._tape)
+        heads, head_grads = _left_to_mxnet(self._work, machines, backward)
+        if heads or backward.request.variables:
+            merged = graphs.merged(heads, head_grads)
+            recovery.wait()
+            self._run.has_left_the_plan = not backward.can_be_redone
+            if backward.leaves_the_tape:  # it is past redoing, and MXNet's graph may move the same statistics next
+                self._move_statistics()
+            backward.request.run(*merged)
+
+    def _move_statistics(self) -> None:
+        updates, self._updates = self._updates, []
+        batchnorm.apply(updates)
+
     def commit(self) -> None:
         work, run = self._work, self._run
         for origin in work.graph.lasting:
@@ -65,7 +79,7 @@ class Delivery:
             call.mask, call.result = call.mask or run.masks.get(origin), call.result or run.results.get(origin)
         for origin, call in self._moved.items():
             call.has_moved_statistics |= run.statistics.has_seen(origin)
-        batchnorm.apply(self._updates)
+        self._move_statistics()
         if self._backward is not None and not self._backward.request.retain:
             clear(self._backward.calls)
         for tensor, array in self._results.items():
@@ -78,9 +92,11 @@ class Delivery:
                 tensor.call, tensor.is_recipe = None, True  # a compiled graph's other inputs can go
 
 
-def _finish_backward(work: Work, run: Run, machines: Sequence[Machine], backward: Backward) -> None:
-    """Gives every variable that MXNet's own pass would have reached its gradient, if only zeros."""
-    snapshot, request = work.snapshot, backward.request
+def _left_to_mxnet(work: Work, machines: Sequence[Machine], backward: Backward) -> tuple[list[NDArray], list[NDArray]]:
+    """The heads of a last pass of MXNet's own, and their gradients. With it, every variable that a plain pass would
+    have reached gets its gradient, if only zeros.
+    """
+    snapshot = work.snapshot
     found = {value.origin: stored for machine in machines for value, stored in machine.gradients.items()}
     written = {value.origin for machine in machines for step in machine.program.steps for value in step.variables}
     heads, head_grads, untouched = [], [], []
@@ -101,11 +117,7 @@ def _finish_backward(work: Work, run: Run, machines: Sequence[Machine], backward
     for tensor in untouched:
         buffer = tensor.array.grad
         zeros(tensor.spec._replace(stype="row_sparse")).copyto(buffer) if is_sparse(tensor) else set_to_zero([buffer])
-    if heads or request.variables:
-        merged = graphs.merged(heads, head_grads)
-        recovery.wait()
-        run.has_left_the_plan = not backward.can_be_redone
-        request.run(*merged)
+    return heads, head_grads
 
 
 def clear(calls: Sequence[Call]) -> None:

@@ -203,7 +203,7 @@ def _mark_other_mode(node: Node) -> None:
 
 def _in_backward_order(batchnorms: Sequence[Call], heads: Sequence[Tensor]) -> Sequence[Call]:
     """It matters where two share their statistics: MXNet reverses a depth-first search from the heads."""
-    if len({call.inputs[3] for call in batchnorms}) == len(batchnorms):
+    if len({call.inputs[3].param or call.inputs[3] for call in batchnorms}) == len(batchnorms):
         return batchnorms
     ranks: dict[Call, int] = {}
     seen, waiting = set(), [(head.producer, False) for head in reversed(heads)]

@@ -64,6 +64,17 @@ def densely_connected():
     return smooth(stack(nn.Conv2D(8, 1), block, nn.BatchNorm(), nn.GlobalAvgPool2D(), nn.Dense(CLASSES)))
 
 
+def with_one_norm():
+    norm = nn.BatchNorm()
+    return conv2d(lambda: norm)
+
+
+def adding_up():
+    net = conv2d()
+    net.collect_params(".*(weight|bias|gamma|beta)").setattr("grad_req", "add")
+    return net
+
+
 IMAGES = (ROWS, 3, 48, 48)
 CASES = {
     "NCHW": (conv2d, IMAGES),
@@ -76,6 +87,8 @@ CASES = {
     "after a dense layer": (after_dense, (20_011, 3)),
     "residual": (residual, IMAGES),
     "densely connected": (densely_connected, IMAGES),
+    "one norm in two places": (with_one_norm, IMAGES),
+    "gradients that add up over batches": (adding_up, IMAGES),
 }
 
 
@@ -138,7 +151,9 @@ def errors_on_the_card(name, dtype):
         return errors(build, (2 * rows + 1, *rest), "18MiB", dtype)
 
 
-@pytest.mark.parametrize("name, dtype", [("residual", "float32"), ("NCHW", "float16")])
+@pytest.mark.parametrize(
+    "name, dtype", [("residual", "float32"), ("NCHW", "float16"), ("one norm in two places", "float32")]
+)
 def test_on_the_simulated_card_where_cudnn_keeps_the_statistics(name, dtype):
     found = on_card(errors_on_the_card, name, dtype)
     assert all(each < {"float32": 1e-4, "float16": 5e-3}[dtype] for each in found.values()), found
