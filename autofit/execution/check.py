@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import functools
 import math
+from dataclasses import replace
 from typing import Any, Hashable, Iterator, Mapping, NamedTuple, Sequence
 
 import mxnet as mx
@@ -19,9 +20,10 @@ from ..graph import traits
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Operator, Spec, Value
 from ..graph.operators import record_of
+from ..graph.recipes import TRIFLE
 from ..graph.rows import Rows
 from ..internals import graphs, invoking
-from ..internals.arrays import context_of, reshaped, set_to_zero, set_values, spec_of, unallocated
+from ..internals.arrays import context_of, reshaped, set_to_zero, set_values, spec_of, unallocated, zeros
 from ..splitting.cuts import split_from_input
 from ..tracing.snapshots import Snapshot
 from ..tracing.tape import Tensor
@@ -70,15 +72,18 @@ def made_up(spec: Spec, low: float = 0.05) -> NDArray:
 
 
 def with_few_rows(node: Node) -> Node:
-    """The same node on less data, where a rule says how."""
+    """The same node on less data, where a rule says how. A parameter is cut only where it is the data, as a table of
+    items is for a tower.
+    """
     for position, value in enumerate(node.inputs):
-        for axis, size in enumerate(value.shape if not value.name else ()):
+        is_data = not value.name or (position == 0 and node.outputs[0].nbytes > max(value.nbytes, TRIFLE))
+        for axis, size in enumerate(value.shape if is_data else ()):
             if size > _ROWS and (split := split_from_input(node, position, Rows(axis, 1, size))) is not None:
-                if any(rows and each.name for each, rows in zip(node.inputs, split.inputs)):
+                if any(rows and each.name and each is not value for each, rows in zip(node.inputs, split.inputs)):
                     continue
                 op, specs = split.of_part(node, _ROWS)
                 inputs = [
-                    Value(each.spec._replace(shape=rows.of_part(each.shape, _ROWS)), None, each.requires_grad)
+                    replace(each, spec=each.spec._replace(shape=rows.of_part(each.shape, _ROWS)), node=None)
                     if rows
                     else each
                     for each, rows in zip(node.inputs, split.inputs)
@@ -145,7 +150,8 @@ class Check:
         buffers = {value: tensor.array.grad for value, tensor in dense.items()}
         saved = {value: values for value, buffer in buffers.items() if (values := buffer.asnumpy()).any()}
         try:
-            written, doubled = (_gradients(small, dense, buffers, grad_req) for grad_req in ("write", "add"))
+            variables = _variables(small, dense)
+            written, doubled = (_gradients(small, variables, grad_req) for grad_req in ("write", "add"))
         except mx.MXNetError as error:
             if isinstance(error, MemoryError):
                 raise
@@ -154,10 +160,9 @@ class Check:
             for value, buffer in buffers.items():
                 set_values(buffer, saved[value]) if value in saved else set_to_zero([buffer])
         for value in dense:
-            size = float(np.linalg.norm(written[value]))
-            error_size = (
-                float(np.linalg.norm(doubled[value] - 2 * written[value])) / (2 * size) if 0 < size < np.inf else None
-            )
+            once, twice = written.get(value.origin, 0), doubled.get(value.origin, 0)
+            size = float(np.linalg.norm(once))
+            error_size = float(np.linalg.norm(twice - 2 * once)) / (2 * size) if 0 < size < np.inf else None
             is_sound = error_size is not None and error_size <= _TOLERANCES[value.spec.dtype.itemsize]
             found[value] = Verdict(
                 Status.UNVERIFIED if error_size is None else Status.SOUND if is_sound else Status.FAULTY, error_size
@@ -175,10 +180,24 @@ def untuned(op: Operator) -> Operator:
     return op.with_attrs(cudnn_tune="off") if record_of(op).is_tuned else op
 
 
+def _variables(nodes: Sequence[Node], leaves: Mapping[Value, Tensor]) -> dict[Value, tuple[NDArray, NDArray]]:
+    """The data and the gradient's buffer of each parameter that these read, or of the few rows that stand for it."""
+    origins = {value.origin for value in leaves}
+    return {
+        value: (leaves[value].array, leaves[value].array.grad)
+        if value in leaves
+        else (made_up(value.spec), zeros(value.spec))
+        for node in nodes
+        for value in node.inputs
+        if value.name and value.origin in origins
+    }
+
+
 def _gradients(
-    nodes: Sequence[Node], leaves: Mapping[Value, Tensor], buffers: Mapping[Value, NDArray], grad_req: str
-) -> dict[Value, Any]:
-    arrays = {value: graphs.as_variable(tensor.array, buffers[value], grad_req) for value, tensor in leaves.items()}
+    nodes: Sequence[Node], variables: Mapping[Value, tuple[NDArray, NDArray]], grad_req: str
+) -> dict[int | None, Any]:
+    """Their sketches, by the parameter's origin."""
+    arrays = {value: graphs.as_variable(data, buffer, grad_req) for value, (data, buffer) in variables.items()}
     heads: list[NDArray] = []
     for node in nodes:
         inputs = []
@@ -189,4 +208,7 @@ def _gradients(
         with mx.autograd.record(node.training):
             heads += invoking.apply(untuned(node.op), node.is_view, inputs, node.outputs[0].spec)
     graphs.backward(heads, [made_up(spec_of(head), low=-0.5) for head in heads], retain=False, train_mode=True)
-    return {value: sketch(buffer) for value, buffer in buffers.items()}
+    found: dict[int | None, Any] = {}
+    for value, (_, buffer) in variables.items():
+        found[value.origin] = found.get(value.origin, 0) + sketch(buffer)
+    return found

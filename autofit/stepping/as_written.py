@@ -98,6 +98,7 @@ class AsWritten:
         self._version = -1
         self._prefixes: list[int] = []  # of this step, committed calls included
         self.forecast: Forecast | None = None  # that the running calls were admitted by
+        self._adopted_in = -1  # the context's version at that time
         self._beyond: collections.Counter[int] = collections.Counter()  # the calls since, by their kind
         self.forecasts: list[Forecast] = []  # all of this step
 
@@ -156,7 +157,7 @@ class AsWritten:
 
     def _is_more_of_the_same(self, pending: Sequence[Call]) -> bool:
         """A script that reads after each call would otherwise have all its calls forecast anew at each read."""
-        if (forecast := self.forecast) is None or self._version != self._context.version:
+        if (forecast := self.forecast) is None or self._adopted_in != self._context.version:
             return False
         if any(account.ceilings[forecast.is_training].nbytes for account in self._context.books.accounts.values()):
             return False
@@ -307,7 +308,7 @@ class AsWritten:
         return True
 
     def _adopt(self, forecast: Forecast) -> None:
-        self.forecast, self._beyond = forecast, collections.Counter()
+        self.forecast, self._beyond, self._adopted_in = forecast, collections.Counter(), self._context.version
         self.forecasts.append(forecast)
         for share in forecast.shares:
             self._context.risk(share.device, share.budget, share.memory, share.need.total)

@@ -179,7 +179,7 @@ class Books:
                 sizes[tensor.storage] = max(sizes.get(tensor.storage, 0), size)
         for storage, size in self._tape.results.sizes_on(account.name).items():
             if storage not in weights:
-                sizes.setdefault(storage, account.backend.allocated(size))
+                sizes[storage] = max(sizes.get(storage, 0), account.backend.allocated(size))
         read = sum(sizes.pop(tensor.storage, 0) for tensor in inputs if tensor.param is None)
         return read, sum(sizes.values())
 

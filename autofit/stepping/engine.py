@@ -92,6 +92,8 @@ class Engine:
                 if options and options.memory_limit and not options.micro_batch:
                     self.context.make_room_for_weights(device, options.memory_limit)
                 self.routines.watch(signature)
+            else:  # one net after another may predict, and no step ever end
+                self._review_weights(device)
             if threading.current_thread() is not threading.main_thread():
                 self.routines.rule_out()
             self._unsettled.append((id(block), device))
@@ -100,15 +102,18 @@ class Engine:
     def _review(self, device: str, is_training: bool) -> None:
         """Before a step: notices what has changed since the last."""
         context, books = self.context, self.context.books
-        account, standing = books.account(device), books.standing(device)
-        if self._standings.get(device) != standing.total:
-            self._standings[device] = standing.total
-            context.replan()
+        account = books.account(device)
+        self._review_weights(device)
         was_lowered = account.granted is not None
         if account.ceilings[is_training].note_step():
             context.replan(explanations.RELIEVED)
         if not self.tape.run and account.review(lambda: books.budget(device).present):
             context.replan(explanations.RELIEVED if was_lowered else None)
+
+    def _review_weights(self, device: str) -> None:
+        if self._standings.get(device) != (total := self.context.books.standing(device).total):
+            self._standings[device] = total
+            self.context.replan()
 
     def default_batch_axis(self) -> Any:
         """For blocks that nothing trains. Beside fitted nets those are losses and teachers, with axes of their own."""

@@ -300,13 +300,15 @@ class Tape:
         """Those that have run."""
         self.pending = [call for call in self.pending if call.state is State.PENDING]
 
-    def commit(self, calls: Iterable[Call]) -> None:
+    def commit(self, calls: Sequence[Call]) -> None:
         """Leaves calls that have run to MXNet: their results become real arrays."""
         self.breaks += 1
-        for call in calls:
+        for call in reversed(calls):  # a view must still know its base
             call.state, call.undo = State.DETACHED, None
             for tensor in call.living_outputs:
                 if tensor.data is not None:
+                    if call.is_view and tensor.is_named and not tensor.base.is_leaf:  # it keeps all of that memory
+                        self.results.note(tensor.data, tensor.base.spec, is_traced=False)
                     self.make_leaf(tensor, tensor.data)
 
     def attach(self, calls: Sequence[Call]) -> None:

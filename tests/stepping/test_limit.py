@@ -1,5 +1,6 @@
 """The limit holds for all that a script does, or the user is told. Peaks are the allocator's own count."""
 
+import collections
 import contextlib
 import threading
 import warnings
@@ -67,7 +68,7 @@ def a_scale_factor_that_grows():
         large = nd.contrib.BilinearResize2D(net[0](numbers(16, 3, 8, 8)), scale_height=factor, scale_width=factor)
         return net[1](large.tanh()).mean()
 
-    net = ready(lambda: stack(nn.Conv2D(16, 1), nn.Conv2D(4, 1)))
+    net = ready(lambda: stack(nn.Conv2D(16, 1, use_bias=False), nn.Conv2D(4, 1, use_bias=False)))
     return train(net, loss_at, steps=5)
 
 
@@ -161,6 +162,7 @@ def keeping(first, what):
 KEPT = {
     "the output": lambda out: out,
     "an output that was read": lambda out: (out.asnumpy(), out.detach())[1],
+    "a row of one that was read": lambda out: (out.asnumpy(), out.detach()[0])[1],
     "something made of it": lambda out: (out.asnumpy(), out[:127] * 2, out[127:254] * 2)[1:],
 }
 
@@ -169,7 +171,10 @@ KEPT = {
 @pytest.mark.parametrize("first", [0, 12])
 def test_results_that_pile_up_are_told_of(first, what):
     _, peak, told = isolated(measured, keeping, 40 * MIB, first, what)
-    assert peak > 40 * MIB and ["earlier results" in each for each in told][-1:] == [True]
+    if what == "the output":  # nothing has read it, so it can stay a recipe
+        assert peak <= 40 * MIB and not told
+    else:
+        assert peak > 40 * MIB and ["earlier results" in each for each in told][-1:] == [True]
 
 
 def folds():
@@ -182,9 +187,11 @@ def folds():
     return len(session.running().context._memories)
 
 
-def an_ensemble():
+def an_ensemble(kept=0):
+    members = collections.deque(maxlen=kept)
     for _ in range(12):
-        ready(lambda: stack(nn.Dense(1500, "relu"), nn.Dense(1000)))(numbers(4, 8)).asnumpy()
+        members.append(net := ready(lambda: stack(nn.Dense(1500, "relu"), nn.Dense(1000))))
+        net(numbers(4, 8)).asnumpy()
 
 
 def test_nets_that_the_script_has_dropped_do_not_count():
@@ -192,6 +199,11 @@ def test_nets_that_the_script_has_dropped_do_not_count():
     assert peak <= 60 * MIB and not told and memories <= 2
     _, peak, told = isolated(measured, an_ensemble, 60 * MIB)
     assert peak <= 60 * MIB and not told
+
+
+def test_nets_that_it_keeps_are_told_of():
+    _, peak, told = isolated(measured, an_ensemble, 60 * MIB, 12)
+    assert peak > 60 * MIB and ["nets that are not trained" in each for each in told] == [True]
 
 
 def serving(rows):
@@ -231,10 +243,10 @@ def test_an_episode_is_forecast_a_few_times_however_often_it_reads():
 
 
 def a_long_episode():
-    net = ready(lambda: stack(nn.Dense(512, "tanh"), nn.Dense(512, "tanh"), nn.Dense(4)))
+    net = ready(lambda: stack(nn.Dense(64, "tanh"), nn.Dense(64, "tanh"), nn.Dense(4)))
 
     def loss_at(_):
-        scores = (net(numbers(64, 8, seed=step)) for step in range(150))
+        scores = (net(numbers(1024, 8, seed=step)) for step in range(60))
         return nd.add_n(*(each.square() * float(each.asnumpy()[0, 0] > 0) + each for each in scores))
 
     return train(net, loss_at, steps=1)

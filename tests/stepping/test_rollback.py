@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import time
 
 import mxnet as mx
@@ -33,10 +34,13 @@ def build():
 
 def state_of(net, trainer):
     params = net.collect_params().values()
+    momenta = pickle.loads(trainer._updaters[0].get_states())  # as `save_states` has them, wherever they reside
     return {
         "weights": np.concatenate([each.data().asnumpy().ravel() for each in nets.trained(net)]),
         "statistics": np.concatenate([each.data().asnumpy() for each in params if each.grad_req == "null"]),
-        "momenta": np.concatenate([each.asnumpy().ravel() for each in trainer._updaters[0].states.values()]),
+        "momenta": np.concatenate(
+            [momenta[trainer._param2idx[each.name]].asnumpy().ravel() for each in nets.trained(net)]
+        ),
     }
 
 
@@ -44,8 +48,8 @@ def trained(mode, options, step_to_fail, nth=0):
     """All state after three steps, and how many requests forward and backward made in that one."""
     x, y = nets.numbers(ROWS, 8), nets.labels(4, ROWS)
     net = nets.ready(build, mode, x)
-    x.attach_grad()
     trainer = gluon.Trainer(net.collect_params(), *SGD) if options is None else autofit.Trainer(net, *SGD, **options)
+    x.attach_grad()
     for step in range(3):
         nd.waitall()
         before = memcap.requests()
