@@ -177,7 +177,8 @@ class Books:
                 size = tensor.spec.nbytes if tensor.spec.stype == "default" else nbytes([tensor.array])
                 size = account.backend.allocated(size) * (1 + tensor.is_variable)  # with its gradient
                 sizes[tensor.storage] = max(sizes.get(tensor.storage, 0), size)
-        for storage, size in self._tape.results.sizes_on(account.name).items():
+        results = self._tape.results
+        for storage, size in {**results.batches_on(account.name), **results.sizes_on(account.name)}.items():
             if storage not in weights:
                 sizes[storage] = max(sizes.get(storage, 0), account.backend.allocated(size))
         read = sum(sizes.pop(tensor.storage, 0) for tensor in inputs if tensor.param is None)

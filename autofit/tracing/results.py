@@ -1,8 +1,8 @@
-"""Results that have left the tape as real arrays. They count against the limit for as long as anything holds them."""
+"""Results and batches that have left the tape. They count against the limit for as long as anything holds them."""
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import Hashable, NamedTuple, Sequence
 
 from mxnet.ndarray import NDArray
 
@@ -25,6 +25,7 @@ class _Result(NamedTuple):
 class Results:
     def __init__(self) -> None:
         self._results: dict[int, _Result] = {}  # by their storage
+        self._batches: dict[Hashable, tuple[int, dict[int, _Result]]] = {}  # by their kind, with their step
         self._sweep_at = _FIRST_SWEEP
         self.large: set[int] = set()  # the storages of those that have become real since the step's first call
 
@@ -39,6 +40,22 @@ class Results:
             self._results[storage] = _Result(WeakStorage(array), computing_device(spec.device), spec.nbytes)
             if len(self._results) > self._sweep_at:
                 self._sweep()
+
+    def note_batch(self, array: NDArray, spec: Spec, step: int) -> None:
+        """A GAN's real pictures outlive the step that reads them. Only the latest of a kind count, since earlier ones
+        that the script holds are its data set.
+        """
+        if spec.nbytes >= LARGE and spec.stype == "default" and weak_storage.is_available():
+            kind = len(spec.shape), spec.dtype, spec.device
+            if kind not in self._batches or self._batches[kind][0] != step:
+                self._batches[kind] = step, {}
+            noted = _Result(WeakStorage(array), computing_device(spec.device), spec.nbytes)
+            self._batches[kind][1][native.storage_id(array.handle.value)] = noted
+
+    def batches_on(self, device: str) -> dict[int, int]:
+        """The bytes of those that are still held, by their storage."""
+        noted = (each for _, batches in list(self._batches.values()) for each in list(batches.items()))
+        return {storage: each.nbytes for storage, each in noted if each.storage and each.device == device}
 
     def _sweep(self) -> None:
         self._results = {storage: each for storage, each in list(self._results.items()) if each.storage}

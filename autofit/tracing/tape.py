@@ -229,6 +229,7 @@ class Tape:
             else:
                 if self._run:  # if making it has failed, that must not be taken for a failure of what can be redone
                     array.wait_to_read()
+                self.results.note_batch(array, leaf.spec, self.step)
                 leaf.requires_grad = leaf.in_graph = graphs.takes_gradient(array)
                 if leaf.in_graph and (buffer := array.grad) is not None:
                     leaf.is_variable, leaf.grad_req = True, self.grad_reqs.get(native.storage_id(buffer.handle.value))

@@ -83,6 +83,16 @@ def bare_arrays():
     return first.asnumpy()
 
 
+def a_gan():
+    """The real pictures stay while the generator trains, whose step does not read them."""
+    maker, judge = ready(lambda: stack(nn.Dense(256))), ready(lambda: stack(nn.Dense(512, "tanh"), nn.Dense(1)))
+    real = nd.ones((256, 64, 256))
+    with autograd.record():
+        loss = judge(real.reshape((-1, 256))).mean()
+    loss.backward()
+    return train(maker, lambda step: judge(maker(numbers(16_384, 4))).square().mean())
+
+
 def lengths_that_change_in_numpy_style():
     mx.npx.set_np()
     net = ready(lambda: stack(nn.Conv1D(64, 3, activation="tanh"), nn.GlobalAvgPool1D(), nn.Dense(2)))
@@ -96,6 +106,7 @@ def lengths_that_change_in_numpy_style():
         (a_sparse_table_looked_up_twice, 1.1),
         (a_scale_factor_that_grows, 0.25),
         (bare_arrays, 0.3),
+        (a_gan, 0.3),
         (lengths_that_change_in_numpy_style, 0.3),
     ],
 )

@@ -86,7 +86,7 @@ def sweep(mode, strategy, step):
 def test_after_any_refused_request_all_state_is_plain_gluons(mode, strategy, step):
     faults, refusals = isolated(sweep, mode, strategy, step, seconds=3600 if IS_THOROUGH else 240)
     assert not faults, "\n".join(faults)
-    assert refusals >= 8
+    assert refusals >= 6  # all the requests of a static graph
 
 
 class Towers(gluon.Block):
