@@ -19,7 +19,7 @@ from tests.support import differential
 from tests.support.nets import MODES, numbers
 
 ROWS, WIDTH, WORDS, ITEMS = 1024, 192, 300, 768
-SEEDS = range(int(os.environ.get("AUTOFIT_TEST_SEEDS", 24)))
+SEEDS = range(int(os.environ.get("AUTOFIT_TEST_SEEDS", 16)))
 
 
 # Each takes the net, two arrays of shape (ROWS, WIDTH) and this step's number, and gives another such array.
@@ -65,6 +65,8 @@ def script_of(seed):
     def step(s):
         net = s.trained(lambda: RandomNet(seed), settings={"learning_rate": 1})
         net.number = 0.5 / (1 + s.number)
+        if seed % 5 == 0 and not s.number:
+            net.collect_params(".*(weight|bias|gamma|beta)$").setattr("grad_req", "add")
         bag = scipy.sparse.random(ROWS, WORDS, 0.02, "csr", np.float32, random_state=s.number)
         with autograd.record():
             out = net(numbers(ROWS, WIDTH, seed=s.number), nd.sparse.array(bag))

@@ -22,6 +22,7 @@ from ..internals.hooks import BackwardRequest
 from ..tracing.snapshots import Snapshot, operators_behind
 from ..tracing.tape import Call, Tensor, calls_behind
 from ..tracing.templates import expand
+from .backward_order import in_backward_order
 
 
 @dataclass
@@ -172,7 +173,7 @@ def gather(
         )
 
     moving = [at for at, call in enumerate(snapshot.calls) if owes_statistics(call)]
-    moving += [origins[call] for call in _in_backward_order(in_backward, heads)]
+    moving += [origins[call] for call in in_backward_order(in_backward, heads)]
     graph = Graph(
         snapshot.nodes,
         wanted,
@@ -199,22 +200,6 @@ def _mark_other_mode(node: Node) -> None:
         )
     if traits.is_live_batchnorm(node.op, True):
         node.op = node.op.with_attrs(**{BACKWARD_TRAINS: not node.training})
-
-
-def _in_backward_order(batchnorms: Sequence[Call], heads: Sequence[Tensor]) -> Sequence[Call]:
-    """It matters where two share their statistics: MXNet reverses a depth-first search from the heads."""
-    if len({call.inputs[3].param or call.inputs[3] for call in batchnorms}) == len(batchnorms):
-        return batchnorms
-    ranks: dict[Call, int] = {}
-    seen, waiting = set(), [(head.producer, False) for head in reversed(heads)]
-    while waiting:
-        call, is_done = waiting.pop()
-        if call is not None and is_done:
-            ranks[call] = len(ranks)
-        elif call is not None and call not in seen:
-            seen.add(call)
-            waiting += [(call, True), *((tensor.producer, False) for tensor in reversed(call.inputs))]
-    return sorted(batchnorms, key=lambda call: -ranks.get(call, len(ranks)))
 
 
 def _reached(backward: Backward, is_variable: Callable[[Tensor], bool] | None) -> list[Call]:

@@ -45,7 +45,6 @@ OPERATORS = {
     "Conv2D, dilated past the image": _layer(lambda: nn.Conv2D(256, 3, padding=4, dilation=4), (16, 256, 3, 3)),
     "Conv2D, colours": _layer(lambda: nn.Conv2D(32, 7, 2, 3), (4, 3, 128, 128)),
     "Conv2DTranspose, odd": _layer(lambda: nn.Conv2DTranspose(21, 8, 4, 2, use_bias=False), (4, 21, 32, 32)),
-    "LSTM, projected": _layer(lambda: rnn.LSTM(512, projection_size=64), (32, 64, 64)),
     "broadcast_sub, outer": _op(lambda x: x.expand_dims(0) - x.expand_dims(1), (128, 64)),
     "a mask": _op(lambda x: (x + 1) * (x > 0)),
     "topk": _op(lambda x: nd.topk(x, k=100, ret_typ="value")),

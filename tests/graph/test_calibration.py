@@ -2,14 +2,18 @@
 
 import functools
 
+import mxnet as mx
 import pytest
+from mxnet.gluon import rnn
 
+from autofit.graph.kernels import recurrent
+from autofit.graph.kernels.backend import Backend
 from autofit.sizes import MIB
 from tests.support.card import on_card
 from tests.support.isolation import isolated
 
 from .cases import NETS, OPERATORS
-from .truth import compare
+from .truth import compare, graph_of
 
 LOW, HIGH = 0.97, 1.1
 
@@ -28,6 +32,25 @@ def test_an_operator_never_reads_low(name):
     true, model = isolated(_of_operator, name)
     assert LOW * true.peak <= model.peak <= 1.6 * true.peak + MIB
     assert model.workspace >= true.workspace - MIB / 8
+
+
+def _of_a_projected_lstm():
+    return compare(lambda: rnn.LSTM(512, projection_size=64), (32, 64, 64), training=False)
+
+
+def test_an_lstm_with_projection():
+    """In prediction, since MXNet trains it on real cards only."""
+    true, model = isolated(_of_a_projected_lstm)
+    assert LOW * true.peak <= model.peak <= 1.6 * true.peak + MIB
+
+
+def test_cudnn_keeps_the_gates_of_a_projected_lstm_at_their_full_width():
+    def reserve(**options):
+        nodes, _ = graph_of(rnn.LSTM(512, **options), [(32, 64, 64)], mx.cpu(), training=True)
+        (node,) = (each for each in nodes if each.op.name == "RNN")
+        return recurrent.reserve(node, Backend(gpu=True, mkldnn=False), training=True).forward
+
+    assert reserve(projection_size=64) == reserve() >= 32 * 64 * 4 * 512 * 4
 
 
 @pytest.mark.parametrize(

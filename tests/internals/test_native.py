@@ -50,11 +50,12 @@ def bulk_size():
 
 def test_the_bulk_size_comes_back_after_the_last_user_and_after_an_error():
     first, second = native.unbulked_backward(), native.unbulked_backward()
-    first.__enter__()
-    second.__enter__()
-    first.__exit__(None, None, None)
-    assert bulk_size() == 0
-    second.__exit__(None, None, None)
+    with ThreadPoolExecutor(1) as other_thread:
+        first.__enter__()
+        other_thread.submit(second.__enter__).result()
+        first.__exit__(None, None, None)
+        assert bulk_size() == 0
+        other_thread.submit(second.__exit__, None, None, None).result()
     assert bulk_size() == 15
     with pytest.raises(KeyError), native.unbulked_backward():
         raise KeyError

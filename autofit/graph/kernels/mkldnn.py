@@ -7,7 +7,7 @@ of layout is a copy. The rules follow `src/operator/nn/mkldnn`.
 from __future__ import annotations
 
 import math
-from typing import Callable, NamedTuple, Sequence
+from typing import Callable, Hashable, Iterable, NamedTuple, Sequence
 
 from ...sizes import KIB
 from ..nodes import Node
@@ -15,7 +15,8 @@ from .backend import Backend
 from .calls import BLOCKS_FIRST, PLAIN, Array, Backward, Cost, unless_in
 from .convolutions import kernels
 
-FOR_KERNELS = 400 * KIB  # generated code
+_FOR_KERNELS = 400 * KIB  # generated code
+_FOR_MATRIX_PRODUCTS = 750 * KIB  # more of it on Intel's processors, once a convolution falls back to one
 _FOR_EACH_CONVOLUTION = {8: (64 * KIB, 126 * KIB), 16: (190 * KIB, 0)}  # forward and backward, by instruction set
 
 
@@ -75,6 +76,12 @@ def _convolution_backward(call: Backward, backend: Backend) -> Cost:
     code = _FOR_EACH_CONVOLUTION[backend.channel_blocks[0]][1]
     packed = 0 if for_data.target else _packed_for_data(call.node)
     return Cost(for_data.source, reordered, temporary=packed, cached=code + for_data.cached + for_weights.cached)
+
+
+def generated_code(primitives: Iterable[tuple[Node, object]], backend: Backend) -> dict[Hashable, int]:
+    """What a process makes once, by its kind, given each node's `Primitive`."""
+    falls_back = any(each is CONVOLUTION and not kernels(node, backend).forward.target for node, each in primitives)
+    return {"kernels": _FOR_KERNELS, "matrix products": _FOR_MATRIX_PRODUCTS * falls_back}
 
 
 def _in_the_same_layout(node: Node, inputs: Sequence[Array], backend: Backend, training: bool) -> Cost:

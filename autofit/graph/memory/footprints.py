@@ -8,7 +8,7 @@ from typing import AbstractSet, Hashable, Iterable, Mapping, NamedTuple, Sequenc
 from ...sizes import MIB
 from .. import traits
 from ..kernels.backend import SLAB, Backend
-from ..kernels.mkldnn import FOR_KERNELS
+from ..kernels.mkldnn import generated_code
 from ..nodes import Node, Value
 from ..operators import record_of
 from .allocation import Phase, Tensor, Timeline, in_order_of_readiness, most_at_once, timeline
@@ -42,11 +42,13 @@ class Footprint(NamedTuple):
         return sum(self.caches.values())
 
 
-def _fixed(nodes: Sequence[Node], backend: Backend) -> int:
+def _fixed(nodes: Sequence[Node], backend: Backend) -> Mapping[Hashable, int]:
     if not backend.gpu:
-        return FOR_KERNELS if backend.mkldnn and nodes else 0
+        primitives = ((node, record_of(node.op).mkldnn) for node in nodes)
+        return generated_code(primitives, backend) if backend.mkldnn and nodes else {}
     # The driver's last slab of small arrays is partly empty.
-    return SLAB + _DROPOUT_STATES * any(traits.is_random(node.op, node.training) for node in nodes)
+    nbytes = SLAB + _DROPOUT_STATES * any(traits.is_random(node.op, node.training) for node in nodes)
+    return {nbytes: nbytes}
 
 
 def _when_ahead(phases: Sequence[Phase], backend: Backend) -> Timeline:
@@ -92,8 +94,7 @@ def footprint(
         during_forward = max(during_forward, timelines[-1].peaks[0])
     # MKLDNN asks for twice what its hungriest operator has needed.
     workspace = 2 * program.reordered + backend.allocated(program.workspace)
-    fixed = _fixed(nodes, backend)
-    caches = {**program.cached, fixed: fixed}
+    caches = {**program.cached, **_fixed(nodes, backend)}
     # If the caller waits before backward, a compiled graph holds on to its outputs meanwhile.
     lingering = set(forward.tensors(forward.compiled_outputs if record else ())) - set(held)
     waiting = peaks[end - 1] + sum(backend.allocated(tensor.nbytes) for tensor in lingering)
