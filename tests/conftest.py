@@ -1,3 +1,4 @@
+import gc
 import signal
 import sys
 
@@ -7,6 +8,10 @@ import pytest
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis.settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, and so do its children
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk thousands of test items
 
 
 @pytest.fixture(autouse=True)

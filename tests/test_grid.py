@@ -1,7 +1,6 @@
 """Interfaces x models x losses x modes x strategies, against plain Gluon."""
 
 import itertools
-import os
 
 import numpy as np
 import pytest
@@ -10,6 +9,7 @@ from mxnet import autograd
 from tests.support import differential, losses, models, numpy_losses, numpy_models
 from tests.support.differential import PART, ROWS, STRATEGIES
 from tests.support.nets import MODES
+from tests.support.sampling import ALL_WAYS
 
 PARTS = -(-ROWS // PART)
 
@@ -46,7 +46,7 @@ def cells():
     """Each model with each loss, in a mode and a strategy that take turns. AUTOFIT_TEST_ALL_WAYS asks for all."""
     for (row, model), (column, loss) in itertools.product(enumerate(MODELS), enumerate(LOSSES)):
         ways = list(itertools.product(MODES, STRATEGIES))
-        for way in ways if os.environ.get("AUTOFIT_TEST_ALL_WAYS") else [ways[(row * 2 + column * 5) % len(ways)]]:
+        for way in ways if ALL_WAYS else [ways[(row * 2 + column * 5) % len(ways)]]:
             yield pytest.param(model, loss, *way, id="-".join([model, loss, *way]))
 
 

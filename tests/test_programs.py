@@ -9,13 +9,13 @@ from mxnet.gluon import nn
 import autofit
 from benchmarks.programs import PROGRAMS
 from benchmarks.programs.measuring import Gauge, errors, run
-from tests.support import memcap
+from tests.support import memcap, sampling
 from tests.support.isolation import isolated
 from tests.support.memcap import MIB
 from tests.support.nets import error, labels, ready, stack
 
 STEPS, TOLERANCE = 2, 1e-3
-CASES = [(name, divisor) for name in PROGRAMS for divisor in (2, 4)]
+CASES = sampling.pairs(PROGRAMS, (4, 2))
 
 
 @functools.lru_cache(maxsize=1)

@@ -101,7 +101,8 @@ def test_a_random_graph_under_a_limit(seed):
     got = under(limit, step, mode)
     if isinstance(got, str):
         gc.collect()
-        got = under(got, step, mode)
+        got = under(limit := got, step, mode)
     assert not isinstance(got, str), "the limit that the refusal names does not do"
     assert got.ran, "no plan ran"
+    assert len(got.plans[0].sizes) < ROWS // 8 or isinstance(limit, str), "the first step has spoiled the later ones"
     differential.assert_same(got, want, 1e-3)

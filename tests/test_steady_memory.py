@@ -14,6 +14,7 @@ from tests.support import memcap
 from tests.support.isolation import isolated
 from tests.support.memcap import MIB
 from tests.support.nets import backward, labels, numbers, ready, stack
+from tests.support.sampling import pairs
 from tests.support.scenarios import quiet
 
 EPOCHS, SETTLED = 11, 4  # MXNet takes turns among four workspaces, and the last of them has grown by then
@@ -74,8 +75,9 @@ def long_run(between, limit):
         return alive, gauge.peak, session.running().context.reporter.plans[f"HybridSequential ({script.net.name})"]
 
 
-@pytest.mark.parametrize("way", LIMITS)
-@pytest.mark.parametrize("between", [hybridizes_again, changes_shape, builds_a_new_net, makes_a_new_trainer])
+@pytest.mark.parametrize(
+    ("between", "way"), pairs([hybridizes_again, changes_shape, builds_a_new_net, makes_a_new_trainer], LIMITS)
+)
 def test_a_long_run_holds_steady_memory(between, way):
     alive, peak, plan = isolated(long_run, between, LIMITS[way])
     assert (len(plan.sizes) > 1) == (way == "by a plan")

@@ -14,6 +14,14 @@ def equal_sizes(rows: int, parts: int) -> tuple[int, ...]:
     return (size + 1,) * larger + (size,) * (parts - larger)
 
 
+def part_sizes(rows: int, most_parts: int) -> list[int]:
+    """Each size that the largest of 2 to `most_parts` equal parts can have, rising."""
+    sizes, size = [], rows
+    while size > 1 and (parts := -(-rows // (size - 1))) <= most_parts:
+        sizes.append(size := -(-rows // parts))
+    return sizes[::-1]
+
+
 def fixed_sizes(rows: int, size: int) -> tuple[int, ...]:
     full, rest = divmod(rows, size)
     return (size,) * full + (rest,) * bool(rest)

@@ -20,7 +20,7 @@ from ..splitting.rewrites import layer_by_layer
 from ..splitting.stretches import stretches_of
 from . import costs, pooling
 from .checkpoints import Checkpoints
-from .plan import equal_sizes, fixed_sizes
+from .plan import equal_sizes, fixed_sizes, part_sizes
 from .program import Program, Setting, Stage
 from .scheduling import Draft, leanest
 from .strategies import MicroBatches, Once, Whole, in_one_piece
@@ -250,7 +250,7 @@ class Planner:
 
         if is_fixed and (self._fits(best := attempt(longest)) or len({each.count for each in splits.values()}) == 1):
             return best
-        candidates = sorted({-(-longest // parts) for parts in range(2, min(most_parts or longest, longest) + 1)})
+        candidates = part_sizes(longest, most_parts or longest)
         if request.equal_parts and len(divisors := [size for size in candidates if longest % size == 0]) > 2:
             candidates = divisors
         size, best = _largest_that_fits(candidates or [longest], attempt, request.room)

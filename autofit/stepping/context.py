@@ -111,14 +111,14 @@ class Context:
         room = budget.room - self.overruns.unforeseen[account.name]
         return min([room, *(each for each in ceilings if each is not None)])
 
-    def risk(self, device: str, budget: Budget, memory: Memory, need: int) -> None:
+    def risk(self, device: str, budget: Budget, memory: Memory, need: int, is_typical: bool = True) -> None:
         """If the process dies before the step is over, and memory was short, later ones stay under half this need."""
         if need > memory.proven * 1.1:
             memory.proven = need
             is_short = need > _DANGEROUS_SHARE * (budget.capacity - budget.present) or recovery.record.count > 0
             self.journal.enter_context(memory.store.risking(need, is_short))
             if len(self.books.accounts) == 1:  # CPU devices share the heap
-                self.overruns.measure(self.books.account(device), budget, need)
+                self.overruns.measure(self.books.account(device), budget, need, is_typical)
 
     def admit(
         self,

@@ -32,18 +32,21 @@ class Overruns:
             finally:
                 self._meters = None
 
-    def measure(self, account: Account, budget: Budget, need: int) -> None:
+    def measure(self, account: Account, budget: Budget, need: int, is_typical: bool) -> None:
+        """Later steps allow for what a typical one has taken beyond its need."""
         if self._meters is None or budget.is_the_devices:
             return
         if _NEAR * budget.total < budget.taken + need <= budget.total and (meter := account.device.limit_meter()):
-            self._meters.enter_context(self._measured(account, meter, budget, need))
+            self._meters.enter_context(self._measured(account, meter, budget, need, is_typical))
 
     @contextlib.contextmanager
-    def _measured(self, account: Account, metering: ContextManager[Meter], budget: Budget, need: int) -> Iterator[None]:
+    def _measured(
+        self, account: Account, metering: ContextManager[Meter], budget: Budget, need: int, is_typical: bool
+    ) -> Iterator[None]:
         before = native.workspaces(account.ctx).nbytes()
         with metering as meter:
             yield
             used = before + meter.peak()
         if (peak := budget.present + used) > budget.total * (1 + _NOISE_SHARE) + _NOISE:
-            self.unforeseen[account.name] += used - need
+            self.unforeseen[account.name] += (used - need) * is_typical
             self._on_overrun(explanations.overrun(peak, need, used, budget))

@@ -121,7 +121,9 @@ class Planned:
         snapshot = work.snapshot
         self._publish(work, shares)
         for share in shares:
-            self._context.risk(share.devices[0], share.budget, share.memory, share.need.total)
+            # Of the next such step no part will be left to MXNet, since this one has not fitted.
+            is_typical = not self._context.books.account(share.devices[0]).committed
+            self._context.risk(share.devices[0], share.budget, share.memory, share.need.total, is_typical)
             if (spill := self.spill(share.devices[0])).nbytes > _MOST_IDLE_PLACES * share.choice.program.spilled > 0:
                 spill.release()
         settings = [share.choice.program.setting for share in shares]

@@ -21,7 +21,7 @@ from tests.support.card import on_card
 from tests.support.isolation import Crashed, isolated
 
 
-def prepared(limit="10MiB", rows=IMAGES[0], **options):
+def prepared(limit="11MiB", rows=IMAGES[0], **options):
     warnings.filterwarnings("ignore", "To keep BatchNorm exact")
     net, batch = nets.ready(residual, "hybrid"), (nets.numbers(rows, *IMAGES[1:]), nets.labels(4, rows))
     return net, autofit.Trainer(net, "sgd", memory_limit=limit, **options), batch

@@ -13,7 +13,7 @@ from autofit.graph.graph import Entry, Graph
 from autofit.graph.memory import Backend
 from autofit.graph.nodes import Node, Operator, Spec, Value
 from autofit.planning import strategies
-from autofit.planning.plan import equal_sizes
+from autofit.planning.plan import equal_sizes, part_sizes
 from autofit.planning.planner import Planner, Request
 from autofit.planning.program import Setting
 from autofit.planning.scheduling import Draft, leanest, schedule
@@ -169,3 +169,10 @@ def test_a_search_grows_in_proportion_to_the_graph(room):
         return pstats.Stats(profile).total_calls / depth / planner.tries
 
     assert calls_for_each_layer(200) < 1.5 * calls_for_each_layer(40)
+
+
+def test_part_sizes_are_those_of_every_number_of_parts():
+    for rows in range(1, 200):
+        for most in (1, 2, 32, rows):
+            assert part_sizes(rows, most) == sorted({max(equal_sizes(rows, n)) for n in range(2, min(most, rows) + 1)})
+    assert len(part_sizes(1 << 24, 1 << 24)) < 1 << 13

@@ -38,14 +38,14 @@ from ..support.nets import (
     stack,
     workload,
 )
+from ..support.sampling import pairs
 
 reference = functools.lru_cache(maxsize=None)(functools.partial(isolated, scenarios.reference))
 true_peak = functools.lru_cache(maxsize=None)(functools.partial(isolated, scenarios.by_hand))
 SHARES = (0.2, 0.5, 0.9)
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize(("name", "mode"), pairs(WORKLOADS, MODES))
 def test_a_limit_is_kept_with_at_most_one_part_too_many(name, mode):
     share = SHARES[(WORKLOADS.index(name) + MODES.index(mode)) % 3]
     limit = int(share * true_peak(name, mode, 64))

@@ -14,11 +14,12 @@ from autofit.stepping.routines import CALM_STEPS
 from autofit.tracing.threads import thread
 from tests.support import nets, scenarios
 from tests.support.isolation import isolated
+from tests.support.sampling import ALL_WAYS
 
 PACKAGE = os.path.dirname(autofit.__file__)
 # These compute on plain data, and leave nothing behind but their result.
 PURE = tuple(os.path.join(PACKAGE, name, "") for name in ("graph", "splitting"))
-EVERY = 1 if os.environ.get("AUTOFIT_TEST_ALL_WAYS") else 60
+EVERY = 1 if ALL_WAYS else 60
 
 
 class Lines:

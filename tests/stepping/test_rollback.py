@@ -1,7 +1,6 @@
 """A step that is redone is all or nothing. AUTOFIT_TEST_ALL_WAYS refuses every request in turn, in every way."""
 
 import itertools
-import os
 import pickle
 import time
 
@@ -16,6 +15,7 @@ from autofit.internals import storage
 from tests.support import card, memcap, nets, scenarios
 from tests.support.card import on_card
 from tests.support.isolation import isolated
+from tests.support.sampling import ALL_WAYS
 
 ROWS, SGD = 2048, ("sgd", {"learning_rate": 0.05, "momentum": 0.9})
 STRATEGIES = {
@@ -24,7 +24,6 @@ STRATEGIES = {
     "recomputed": {"recompute": True},
     "limited": {"memory_limit": "5800KiB"},
 }
-IS_THOROUGH = bool(os.environ.get("AUTOFIT_TEST_ALL_WAYS"))
 WAYS = list(itertools.product(nets.MODES, STRATEGIES))
 
 
@@ -71,7 +70,7 @@ def sweep(mode, strategy, step):
     options, faults = {**STRATEGIES[strategy], "remember": False}, []
     want, _ = trained(mode, None, step)
     _, requests = trained(mode, options, step)
-    for nth in range(1, requests + 1, 1 if IS_THOROUGH else 1 + requests // 12):
+    for nth in range(1, requests + 1, 1 if ALL_WAYS else 1 + requests // 12):
         try:
             got, _ = trained(mode, options, step, nth)
             faults += [f"{nth}: {name}" for name in want if not nets.error(got[name], want[name]) < 1e-4]
@@ -80,11 +79,11 @@ def sweep(mode, strategy, step):
     return faults, memcap.refusals()
 
 
-@pytest.mark.timeout(4000 if IS_THOROUGH else 400)
-@pytest.mark.parametrize("step", [0, 2] if IS_THOROUGH else [2])
-@pytest.mark.parametrize(("mode", "strategy"), WAYS if IS_THOROUGH else [*WAYS[::4], *WAYS[1::5]])
+@pytest.mark.timeout(4000 if ALL_WAYS else 400)
+@pytest.mark.parametrize("step", [0, 2] if ALL_WAYS else [2])
+@pytest.mark.parametrize(("mode", "strategy"), WAYS if ALL_WAYS else [*WAYS[::4], *WAYS[1::5]])
 def test_after_any_refused_request_all_state_is_plain_gluons(mode, strategy, step):
-    faults, refusals = isolated(sweep, mode, strategy, step, seconds=3600 if IS_THOROUGH else 240)
+    faults, refusals = isolated(sweep, mode, strategy, step, seconds=3600 if ALL_WAYS else 240)
     assert not faults, "\n".join(faults)
     assert refusals >= 6  # all the requests of a static graph
 

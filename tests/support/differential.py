@@ -7,7 +7,6 @@ kind is deferred and later ones run at once.
 import contextlib
 import functools
 import gc
-import os
 import random
 from unittest import mock
 
@@ -23,6 +22,7 @@ from autofit.stepping import backward
 from autofit.stepping.as_written import AsWritten
 from tests.support import ran
 from tests.support.nets import MODES, cross_entropy, in_mode, labels, numbers, stack
+from tests.support.sampling import ALL_WAYS
 
 ROWS, PART, FEATURES, CLASSES, STEPS = 14, 5, 6, 4, 3
 STRATEGIES = {
@@ -213,7 +213,7 @@ def ways(name, modes, strategies):
     AUTOFIT_TEST_ALL_WAYS asks for every mode with every strategy.
     """
     pairs = [(mode, strategy) for mode in modes for strategy in strategies]
-    if os.environ.get("AUTOFIT_TEST_ALL_WAYS"):
+    if ALL_WAYS:
         return pairs
     draw, kinds = random.Random(name), (["fits"], ["split", "both"], ["recomputed", REDONE])
     return [draw.choice(found) for kind in kinds if (found := [pair for pair in pairs if pair[1] in kind])]

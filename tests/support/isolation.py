@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import gc
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -35,6 +36,7 @@ class Crashed(Exception):
 
 def _serve(pipe, function, args, kwargs, seconds, cache, address_space):
     signal.alarm(seconds)
+    gc.freeze()
     if resource.getrlimit(resource.RLIMIT_AS)[1] == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_AS, (address_space, address_space))
     os.environ["XDG_CACHE_HOME"] = cache
@@ -58,7 +60,7 @@ class Server:
     def __init__(self, environment, address_space, first_on_path=()):
         self._environment, self._address_space, self._first_on_path = environment, address_space, first_on_path
         self._server = multiprocessing.forkserver.ForkServer()
-        self._server.set_forkserver_preload(["mxnet"])
+        self._server.set_forkserver_preload(["mxnet", "pytest", "scipy.sparse"])
 
     def _start(self, *args):
         process = multiprocessing.get_context("forkserver").Process(target=_serve, args=(*args, self._address_space))

@@ -1,7 +1,6 @@
 """Writes in place, by every route: to deferred arrays, to their views, and to what they were made from."""
 
 import itertools
-import os
 import tempfile
 
 import mxnet as mx
@@ -13,6 +12,7 @@ from autofit.errors import AutofitError
 from tests.support import differential
 from tests.support.differential import CLASSES, FEATURES, ROWS, STRATEGIES, deep_mlp, idiom
 from tests.support.nets import cross_entropy, numbers
+from tests.support.sampling import ALL_WAYS
 
 
 def pull(array):
@@ -76,7 +76,7 @@ def writes():
     """Each route to each target, at moments that take turns. AUTOFIT_TEST_ALL_WAYS asks for both."""
     moments = ["before backward", "after backward"]
     for at, (route, target) in enumerate(itertools.product(ROUTES, TARGETS)):
-        for moment in moments if os.environ.get("AUTOFIT_TEST_ALL_WAYS") else [moments[at % 2]]:
+        for moment in moments if ALL_WAYS else [moments[at % 2]]:
             yield route, target, moment
 
 
