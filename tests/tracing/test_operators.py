@@ -1,10 +1,12 @@
-"""Operators that cannot be deferred, or not as others are: custom, sparse, of unknown shape, and `mxnet.numpy`'s."""
+"""Operators that cannot be deferred, or not as others are: custom, sparse, of unknown shape, or not in the table."""
 
 import mxnet as mx
 import pytest
 from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
+from autofit.graph.operators import TABLE
+from tests.support import differential
 from tests.support.differential import CLASSES, FEATURES, ROWS, deep_mlp, idiom
 from tests.support.nets import cross_entropy, in_mode, labels, stack
 
@@ -138,3 +140,15 @@ def test_a_sparse_array_in_the_loss(s):
         out = s.net(s.x)
         loss = (out * s.y.one_hot(CLASSES).tostype("row_sparse")).tostype("default") + out.square()
     s.step(loss)
+
+
+@pytest.mark.parametrize("mode", ["imperative", "hybrid"])
+def test_an_operator_that_the_table_lacks_runs_whole_and_once(mode, monkeypatch):
+    monkeypatch.delitem(TABLE, "arcsinh")
+
+    def step(s):
+        s.step(s.loss(s.trained(lambda: differential.deep_mlp(nn.HybridLambda("arcsinh")))))
+
+    ran = differential.compare(step, mode, "both").ran
+    rows = [shapes[0][0] for name, shapes in ran if name == "arcsinh"]
+    assert rows == [ROWS] * differential.STEPS * (mode == "hybrid")  # a lone call has run before any plan
