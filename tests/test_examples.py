@@ -26,6 +26,7 @@ def capped(name, *argv):
 
 
 @pytest.mark.parametrize("name", ["detection", "segmentation"])
+@pytest.mark.sampled(1)
 def test_an_example_trains_a_batch_that_exceeds_its_limit(name):
     (plan, _, score), refusals = isolated(capped, name, "--steps", "2")
     assert refusals == 0

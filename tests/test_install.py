@@ -28,6 +28,7 @@ def python(*args, cwd, **env):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.sampled(1)
 def test_installed_elsewhere_it_trains(source, tmp_path):
     subprocess.run(["git", "clone", "-q", ROOT, tmp_path / "clone"], check=True)
     package, site = f"git+file://{tmp_path}/clone", tmp_path / "site"

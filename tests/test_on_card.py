@@ -89,6 +89,7 @@ def test_validation_leaves_a_plan_its_room(pool, container):
 
 
 @pytest.mark.parametrize("name, share", [("squeezenet1.1", 0.5), ("resnet18_v1", 0.3)])
+@pytest.mark.sampled(1)
 def test_a_steady_step_leaves_the_driver_alone(name, share):
     """The engine's threads race, and a new overlap costs a block once. A pool that is emptied costs hundreds."""
     plans, allocations, figures = fitted_steps(name, "static", share, [64] * 8)
@@ -120,6 +121,7 @@ def held_under_a_limit(mib, other_mib):
 
 
 @pytest.mark.parametrize("pool, other_mib", [("Naive", 0), ("Naive", 800), ("Round", 0)])
+@pytest.mark.sampled(2)
 def test_the_pools_idle_blocks_stay_under_the_limit_too(pool, other_mib):
     env = {**VALUELESS, "MXNET_GPU_MEM_POOL_TYPE": pool}
     peak, allocations, later = card.on_card(held_under_a_limit, 500, other_mib, mib=4000, env=env)
@@ -222,6 +224,7 @@ def plain_gradient(precision, build):
 
 @pytest.mark.parametrize("precision", ["float32", "float16", "amp"])
 @pytest.mark.parametrize("build, options", [(resnet, {"memory_limit": "16MiB"}), (word_model, {"micro_batch": 1})])
+@pytest.mark.sampled(3)
 def test_each_precision_is_as_near_to_float32_as_plain_gluon(precision, build, options):
     want = plain_gradient("float32", build)
     got, has_moved, plan = card.on_card(gradient_in, precision, build, options)

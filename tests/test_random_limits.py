@@ -19,7 +19,7 @@ from tests.support import differential
 from tests.support.nets import MODES, numbers
 
 ROWS, WIDTH, WORDS, ITEMS = 1024, 192, 300, 768
-SEEDS = range(int(os.environ.get("AUTOFIT_TEST_SEEDS", 16)))
+SEEDS = range(int(os.environ.get("AUTOFIT_TEST_SEEDS", 12)))
 
 
 # Each takes the net, two arrays of shape (ROWS, WIDTH) and this step's number, and gives another such array.

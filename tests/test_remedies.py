@@ -153,6 +153,7 @@ class TestMoreMemory:
         assert_works(on_cpu(script, memory_limit=offered_limit(first.warnings)), offered_limit(first.warnings))
 
     @pytest.mark.parametrize("options", [{"remember": False}, {"memory_limit": "1GiB"}], ids=["no limit", "a limit"])
+    @pytest.mark.sampled(1)
     def test_a_small_card_is_told_how_much_larger_it_must_be(self, options):
         script, mib = functools.partial(pictures, 1, 640), 480
         refusal = on_card(script, mib, {}, **options).refusal

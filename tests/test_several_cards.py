@@ -95,12 +95,14 @@ def fitted_plans(train, mode):
 
 
 @pytest.mark.parametrize("mode", ["imperative", "static"])
+@pytest.mark.sampled(1)
 def test_cards_of_unequal_room_each_have_their_own_plan(mode):
     plans = fitted_plans(on_unequal_cards, mode)
     assert len(plans["gpu(0)"].sizes) == 1 < len(plans["gpu(1)"].sizes)
 
 
 @pytest.mark.parametrize("mode", ["imperative", "hybrid"])
+@pytest.mark.sampled(1)
 def test_a_net_on_two_cards_fits_the_tighter(mode):
     (plan,) = fitted_plans(with_layers_on_two_cards, mode).values()
     assert len(plan.sizes) > 1

@@ -32,6 +32,7 @@ def cluster(folder, limits, runner=(), **variables):
 
 
 @pytest.mark.parametrize("updates_on_servers", ["1", "0"])
+@pytest.mark.sampled(1)
 def test_two_workers_with_different_limits_end_with_the_weights_of_one_process(updates_on_servers, tmp_path):
     with cluster(tmp_path, LIMITS, MXNET_UPDATE_ON_KVSTORE=updates_on_servers) as processes:
         for process in processes:

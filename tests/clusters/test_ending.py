@@ -60,6 +60,7 @@ FAILURES = {
 
 
 @pytest.mark.parametrize("job", FAILURES.values(), ids=FAILURES)
+@pytest.mark.sampled(3)
 def test_every_process_ends_and_no_weight_moves(job, run, tmp_path):
     assert_ends(run, job, tmp_path)
 

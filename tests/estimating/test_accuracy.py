@@ -11,6 +11,7 @@ from tests.support.isolation import isolated
 
 
 @pytest.mark.parametrize("name", ["U-Net", "word model, plain Block"])
+@pytest.mark.sampled(1)
 def test_training_and_the_largest_batch(name):
     case = estimates.NETS[name]
     truth = isolated(estimates.true_peak, name, case.rows)
@@ -24,6 +25,7 @@ def test_training_and_the_largest_batch(name):
 @pytest.mark.parametrize(
     ("name", "options"), [("resnet18_v1", {"training": False}), ("resnet18_v1", {"recompute": True})]
 )
+@pytest.mark.sampled(1)
 def test_inference_and_recomputation(name, options):
     truth = isolated(estimates.true_peak, name, estimates.NETS[name].rows, **options)
     assert isolated(estimates.estimated, name, "measured", truth, **options)[0] == pytest.approx(truth, rel=0.05)

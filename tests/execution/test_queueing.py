@@ -33,6 +33,7 @@ def third_step(name, parts, may_queue):
 
 
 @pytest.mark.parametrize("name", ["conv", "lstm", "wide"])
+@pytest.mark.sampled(2)
 def test_queued_parts_take_the_memory_of_one_and_are_not_waited_for(name):
     (peak, waits, got), (peak_in_turn, waits_in_turn, want) = (isolated(third_step, name, 8, each) for each in (1, 0))
     assert peak < 1.05 * peak_in_turn and waits <= waits_in_turn - 6 and nets.error(got, want) < 1e-6

@@ -69,6 +69,7 @@ def run(name, limit, is_on_card, **files):
     "name, share, is_on_card",
     [("adam", 2.7, False), ("momentum", 2.7, True), ("own", 2.9, False), ("multi_precision", 1.7, True)],
 )
+@pytest.mark.sampled(2)
 def test_it_keeps_the_limit_and_its_files_go_both_ways(name, share, is_on_card, tmp_path):
     limit, (plain_file, own_file) = int(share * WEIGHTS), (str(tmp_path / each) for each in ("plain", "own"))
     plain_peak, want = run(name, None, is_on_card, save=plain_file)

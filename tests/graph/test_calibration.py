@@ -75,6 +75,7 @@ def test_a_net(name, options):
 
 
 @pytest.mark.parametrize(("name", "hybridize"), [("conv, live", False), ("words, 32", False), ("U-Net", True)])
+@pytest.mark.sampled(2)
 def test_a_net_on_the_card(name, hybridize):
     """Without the pool, the driver's peak is that of the living arrays. It moves in slabs of 2 MiB."""
     true, model = on_card(_of_net, name, hybridize, gpu=True, env={"MXNET_GPU_MEM_POOL_TYPE": "Unpooled"})

@@ -75,6 +75,7 @@ def broken(name, gpu):
 
 
 @pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.sampled(7)
 def test_a_check_passes_on_the_cpu_or_is_skipped(name):
     passed, text, figures = isolated(verdict, name, None, 32 if name == "pressure" else 16)
     assert passed is (None if name in NEED_A_CARD else True), text
@@ -82,6 +83,7 @@ def test_a_check_passes_on_the_cpu_or_is_skipped(name):
 
 
 @pytest.mark.parametrize("name", CHECKS)
+@pytest.mark.sampled(7)
 def test_a_check_passes_on_the_simulated_card(name):
     rows = 32 if name in ("pressure", "offloading", "layer_by_layer") else 16
     passed, text, _ = on_card(verdict, name, 0, rows, cards=2 if name == "two_cards" else 1, mib=1024)

@@ -113,6 +113,7 @@ def sweep(mode, options, steps_before):
     ids=str,
 )
 @pytest.mark.timeout(400 if EVERY > 1 else 4000)
+@pytest.mark.sampled(3)
 def test_the_next_steps_are_right(mode, options, steps_before):
     faults, lines = isolated(sweep, mode, options, steps_before, seconds=240 if EVERY > 1 else 3600)
     assert not faults, "\n".join(faults)

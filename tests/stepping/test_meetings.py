@@ -120,6 +120,7 @@ def compared(count, loop, mode, options, extra_rows=0):
 
 
 @pytest.mark.parametrize("loop, mode", [(one_backward, "imperative"), (in_turn, "hybrid"), (in_threads, "imperative")])
+@pytest.mark.sampled(2)
 def test_a_step_that_fits_runs_as_written(loop, mode):
     plan, *_ = compared(2, loop, mode, {})
     assert plan.reason == "the whole batch fits"
@@ -135,6 +136,7 @@ def test_a_step_that_fits_runs_as_written(loop, mode):
         (4, one_backward, "hybrid", 3),
     ],
 )
+@pytest.mark.sampled(2)
 def test_micro_batches_are_exact(cards, loop, mode, extra_rows):
     plan, rows, _ = compared(cards, loop, mode, {"micro_batch": 3}, extra_rows)
     assert plan.is_exact and max(rows) == 3
@@ -159,6 +161,7 @@ def on_cpus(options):
 
 
 @pytest.mark.parametrize("options", [{}, {"micro_batch": 3}])
+@pytest.mark.sampled(1)
 def test_on_the_cpu(options):
     """There the devices that one thread drives share its workspaces, and would deadlock in plain Gluon."""
     got, want = (isolated(on_cpus, each, seconds=60) for each in (options, None))

@@ -40,6 +40,7 @@ from ..support.nets import (
 @pytest.mark.parametrize(
     ("name", "mode", "cap"), [("conv", "static", 70), ("mlp", "imperative", 40), ("lstm", "hybrid", 90)]
 )
+@pytest.mark.sampled(2)
 def test_an_untold_cap(name, mode, cap):
     run = isolated(scenarios.fitted, name, mode, cap * MIB, None, steps=2)
     assert len(run.plan.sizes) > 1
@@ -48,6 +49,7 @@ def test_an_untold_cap(name, mode, cap):
 
 @pytest.mark.parametrize("step", [0, 2])
 @pytest.mark.parametrize("case", recovery.NTH_CASES[1:4:2], ids=lambda case: "-".join(case[:3]))
+@pytest.mark.sampled(2)
 def test_one_refused_allocation_gives_the_right_gradient_or_our_error(case, step):
     outcomes = [outcome for _, outcome in recovery.nth_outcomes(case, recovery.BUFFER_BYTES, step, 5)]
     assert set(outcomes) <= {recovery.RIGHT, recovery.OWN_ERROR, "not reached"} and recovery.RIGHT in outcomes

@@ -131,6 +131,7 @@ def losing_the_card_halfway(mode, is_fitted):
 
 
 @pytest.mark.parametrize("mode", nets.MODES[:2])
+@pytest.mark.sampled(1)
 def test_on_a_card_that_loses_its_memory_in_forward(mode):
     got, want = (on_card(losing_the_card_halfway, mode, is_fitted, seconds=60) for is_fitted in (True, False))
     assert all(nets.error(got[name], want[name]) < 1e-3 for name in want)
