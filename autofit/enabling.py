@@ -167,9 +167,8 @@ class NetFinder:
         elif trainer not in self._trainers:  # a copy, which is made without `__init__`
             self._note(trainer)
         elif not (memberships := trainer.autofit_shares.active()):
-            interruptible(
-                self._session.engine.finish_gradients
-            )()  # of parameters that the script uses without their block
+            # Those of parameters that the script uses without their block.
+            interruptible(self._session.engine.finish_gradients)()
         for membership in memberships:
             membership.before_update(batch_size)
         yield

@@ -24,7 +24,6 @@ def plain(name):
 
 
 @pytest.mark.parametrize(("name", "divisor"), CASES)
-@pytest.mark.sampled(5)
 def test_a_program_keeps_its_result_in_part_of_the_memory(name, divisor):
     limit = plain(name).peak // divisor
     fitted = run(name, 1, STEPS, limit)

@@ -212,10 +212,8 @@ def fence(arrays: Iterable[mx.nd.NDArray], ctx: mx.Context | None = None) -> Non
     """
     ctx = ctx or mx.cpu()
     handles = {storage_id(array.handle.value): array.handle for array in arrays}  # the engine refuses a variable twice
-    written, where = (
-        (c_void_p * len(handles))(*handles.values()),
-        ctypes.byref(Context(ctx.device_typeid, ctx.device_id)),
-    )
+    written = (c_void_p * len(handles))(*handles.values())
+    where = ctypes.byref(Context(ctx.device_typeid, ctx.device_id))
     check_call(_LIB.MXEnginePushSyncND(_DO_NOTHING, None, None, where, None, 0, written, len(handles), None, 0, None))
 
 

@@ -125,12 +125,13 @@ class Books:
         if device not in self._standings:
             account = self.account(device)
             found, bound = self._count(account), self.limit(device) or account.known_capacity or math.inf
+            least = self._after_collecting.get(device, found.total)
             # Blocks hold cycles, so a net that the script has dropped keeps its memory until Python collects it.
-            if found.total - self._after_collecting.get(device, found.total) > _GROWTH_BEFORE_COLLECTING * bound:
+            if found.total - least > _GROWTH_BEFORE_COLLECTING * bound:
                 gc.collect()
                 found = self._count(account)
-                del self._after_collecting[device]
-            self._after_collecting[device] = min(found.total, self._after_collecting.get(device, found.total))
+                least = found.total
+            self._after_collecting[device] = min(found.total, least)
             self._standings[device] = found
         return self._standings[device]
 

@@ -162,7 +162,7 @@ def next_serial() -> int:
     return next(_serials)
 
 
-def calls_behind(tensors: Iterable[Tensor], follows: Callable[[Tensor], bool] = lambda _: True) -> list[Call]:
+def calls_behind(tensors: Iterable[Tensor], follows: Callable[[Tensor], bool]) -> list[Call]:
     """The script's calls that lead to them, in its order."""
     found: set[Call] = set()
     waiting = list(tensors)
