@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 TRAIN = """
 import autofit, mxnet as mx, sys
 assert autofit.__file__.startswith(sys.argv[1]), autofit.__file__

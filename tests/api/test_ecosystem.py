@@ -11,9 +11,8 @@ from mxnet.gluon.contrib import estimator
 
 import autofit
 from autofit.execution.machine import Machine
-
-from .support import nets
-from .support.isolation import isolated
+from tests.support import nets
+from tests.support.isolation import isolated
 
 SGD = "sgd", {"learning_rate": 0.05, "momentum": 0.9}
 DEVICES = [mx.cpu(0), mx.cpu(1)]

@@ -4,9 +4,8 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
 import autofit
-
-from .support import ran
-from .support.nets import MODES, backward, cross_entropy, error, gradient, labels, numbers, ready, small_mlp
+from tests.support import ran
+from tests.support.nets import MODES, backward, cross_entropy, error, gradient, labels, numbers, ready, small_mlp
 
 X, Y = numbers(7, 6), labels(4, 7)
 

@@ -13,9 +13,8 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
 import autofit
-
-from .support import ran
-from .support.nets import (
+from tests.support import ran
+from tests.support.nets import (
     MODES,
     backward,
     conv,

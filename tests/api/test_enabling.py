@@ -10,8 +10,7 @@ from mxnet.gluon import nn
 import autofit
 from autofit.enabling import Enabled
 from autofit.launching import say
-
-from .support import nets, ran
+from tests.support import nets, ran
 
 
 def rows(seen):

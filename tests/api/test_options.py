@@ -8,8 +8,7 @@ from mxnet import gluon
 import autofit
 from autofit import session
 from autofit.options import NAMES, Options
-
-from .support import nets
+from tests.support import nets
 
 CHANGED = {
     "memory_limit": 1 << 30,

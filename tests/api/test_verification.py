@@ -13,10 +13,9 @@ from mxnet.gluon import nn, rnn
 import autofit
 from autofit import session
 from autofit.execution.gradients import ParameterSums
-
-from .execution.test_check import FAULTY, WORDS, Scaled
-from .support import ran
-from .support.nets import (
+from tests.execution.test_check import FAULTY, WORDS, Scaled
+from tests.support import ran
+from tests.support.nets import (
     MODES,
     backward,
     conv,

@@ -22,9 +22,8 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
 import autofit
-
-from .support import nets
-from .support.isolation import isolated
+from tests.support import nets
+from tests.support.isolation import isolated
 
 pytestmark = pytest.mark.filterwarnings("ignore:Parameter .* is already initialized", "ignore:Cannot decide type")
 

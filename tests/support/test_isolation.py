@@ -7,7 +7,7 @@ import pytest
 from mxnet import autograd, nd
 from mxnet.gluon import nn
 
-from .support.isolation import Crashed, isolated
+from tests.support.isolation import Crashed, isolated
 
 
 def leave_a_long_graph_to_the_engine():

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from .support.isolation import isolated
+from tests.support.isolation import isolated
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

@@ -8,8 +8,7 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn, rnn
 
 import autofit
-
-from .support import nets, ran
+from tests.support import nets, ran
 
 VOCABULARY, WIDTH, ROWS = 50, 12, 7
 
