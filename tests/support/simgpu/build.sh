@@ -4,7 +4,7 @@ set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd) mxnet=$(realpath "$1")
 mkdir -p "$2" && cd "$2"
 
-gcc -O2 -fPIC -fexceptions -w -r "$here"/{cuda,cudnn,rnn}.c -o cuda.o
+gcc -O2 -fPIC -fexceptions -w -r "$here"/{cuda,cudnn,rnn,clock}.c -o cuda.o
 nm -D --undefined-only "$mxnet/libmxnet.so" | awk '{print $2}' | grep -E '^_*(cu[A-Za-z]|nccl|nv)' | sort > wanted
 nm --defined-only cuda.o | awk '{print $3}' | sort > written
 cut -d@ -f1 wanted | sort | comm -23 - written | sed 's/.*/int &(void) { return 0; }/' > rest.c

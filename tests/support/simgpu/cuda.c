@@ -66,6 +66,7 @@ int cudaMalloc(void **address, size_t size) {
   if (enter()) return last_error;
   *address = NULL;
   if (!size) return 0;
+  simgpu_stall(0);
   pthread_mutex_lock(&lock);
   Card *card = &cards[current];
   card->allocations++;
@@ -88,6 +89,7 @@ int cudaMalloc(void **address, size_t size) {
 
 int cudaFree(void *address) {
   if (!address) return 0;
+  simgpu_stall(1);
   pthread_mutex_lock(&lock);
   Entry key = {address}, **found = tfind(&key, &blocks, by_address), *entry = found ? *found : NULL;
   if (entry) {
@@ -112,7 +114,12 @@ int cudaMemGetInfo(size_t *free, size_t *total) {
   return 0;
 }
 
-int cudaHostAlloc(void **address, size_t size) { return posix_memalign(address, 256, size) ? fail(OUT_OF_MEMORY) : 0; }
+static int pinnings;
+int simgpu_pinnings(void) { return pinnings; }
+int cudaHostAlloc(void **address, size_t size) {
+  __sync_fetch_and_add(&pinnings, 1);
+  return posix_memalign(address, 256, size) ? fail(OUT_OF_MEMORY) : 0;
+}
 int cudaFreeHost(void *address) { return free(address), 0; }
 
 size_t simgpu_room_for_search(void) {
@@ -174,10 +181,15 @@ int cudaFuncGetAttributes(int *attributes) {
   return attributes[THREADS] = 1024, attributes[PTX] = attributes[BINARY] = 86, 0;
 }
 
-enum { DEVICE_TO_HOST = 2 };
+enum { HOST_TO_DEVICE = 1, DEVICE_TO_HOST = 2 };
 int cudaMemcpy2DAsync(char *to, size_t to_pitch, const char *from, size_t from_pitch, size_t width, size_t height,
                       int kind) {
-  if (is_too_large(width * height)) return 0; /* so that offloading takes no real memory */
+  if (kind == HOST_TO_DEVICE || kind == DEVICE_TO_HOST)
+    simgpu_queue(kind == HOST_TO_DEVICE ? TO_CARD : TO_HOST, KERNEL_SECONDS + width * height / PCIE_BYTES_A_SECOND);
+  if (is_too_large(width * height)) { /* not copied, so that offloading takes no real memory */
+    for (size_t row = 0; kind == DEVICE_TO_HOST && row < height; row++) zero(to + row * to_pitch, width);
+    return 0;
+  }
   if (!scope.in_operator || kind == DEVICE_TO_HOST)
     for (size_t row = 0; row < height; row++) memmove(to + row * to_pitch, from + row * from_pitch, width);
   return 0;
@@ -207,7 +219,16 @@ int cudaLaunchKernel(void *function, Dim3 grid, Dim3 block, void **arguments) {
   return 0;
 }
 
-int nvrtcCreateProgram(void) { return fputs("simgpu: set MXNET_USE_FUSION=0\n", stderr), abort(), 0; }
+/* MXNet's fusion pass is real, but nothing compiles its kernels, so it is for runs without values. */
+int nvrtcCreateProgram(void) {
+  if (!is_too_large(1)) fputs("simgpu: set MXNET_USE_FUSION=0, or SIMGPU_VALUES_MIB=0\n", stderr), abort();
+  return 0;
+}
+int nvrtcGetProgramLogSize(void *program, size_t *size) { return *size = 1, 0; }
+int nvrtcGetPTXSize(void *program, size_t *size) { return *size = 2, 0; }
+int nvrtcGetPTX(void *program, char *text) { return strcpy(text, "x"), 0; }
+int nvrtcGetLoweredName(void *program, const char *name, const char **lowered) { return *lowered = "fused", 0; }
+int cuModuleGetFunction(void **function) { return *function = cards, 0; }
 
 /* ---- Libraries' handles, which take memory outside MXNet's pool ---- */
 
