@@ -15,6 +15,7 @@ from .errors import (
     SplitError,
     UsageError,
 )
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .enabling import enable
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from .standalone import recompute, verify
     from .trainer import Trainer, attach
 
-__version__ = "0.3.0"
 __all__ = [
     "AutofitError",
     "AutofitWarning",

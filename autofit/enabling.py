@@ -9,18 +9,18 @@ import contextlib
 import gc
 import threading
 import weakref
-from typing import Any, Callable, Iterable, Iterator, Mapping
+from typing import Any, Callable, Iterable, Mapping
 
 from mxnet.gluon import Block, Trainer
 
 from . import session
+from .history import notes
 from .internals import hooks, optimizers
-from .internals.interrupts import held, interruptible
+from .internals.interrupts import held
 from .internals.patching import patched
 from .internals.updates import surrounding_updates
-from .membership import Membership, before_exchange
+from .membership import Membership, before_exchange, guarded_update
 from .options import checked
-from .planning import notes
 from .stepping.reporting import logger
 
 _MOST_NETS_NAMED = 8
@@ -106,7 +106,7 @@ class NetFinder:
 
     def _warn(self, message: str) -> None:
         if self._say is None:
-            self._session.context.reporter.warn(message, f"autofit.enable: {message}")
+            self._session.runtime.reporter.warn(message, f"autofit.enable: {message}")
         elif message not in self._said:
             self._said.add(message)
             self._say(message)
@@ -117,7 +117,7 @@ class NetFinder:
 
     def _note(self, trainer: Trainer) -> None:
         notes.note("trainer")
-        with held(self._session.engine.lock):
+        with held(self._session.dispatcher.lock):
             trainer.autofit_shares = _Shares()
             self._trainers.add(trainer)
             self._bystanders.clear()
@@ -148,7 +148,7 @@ class NetFinder:
     def _find(self, block: Block) -> None:
         if block in self._bystanders:
             return
-        with held(self._session.engine.lock):
+        with held(self._session.dispatcher.lock):
             if not self._is_a_part(block) and not self._join(block, self._trainers):
                 self._bystanders.add(block)
 
@@ -158,22 +158,16 @@ class NetFinder:
             block is not fitting.net and block in fitting.blocks for fitting in self._session.fittings()
         )
 
-    @contextlib.contextmanager
-    def _updating(self, trainer: Trainer, batch_size: float) -> Iterator[None]:
-        memberships = []
+    def _updating(self, trainer: Trainer, batch_size: float, update: Callable[[], None]) -> None:
         if _is_fitted_by_the_script(trainer):
             if self._options and self._say is not None:
                 self._warn(_KEEPS_ITS_OPTIONS)
+            update()
         elif trainer not in self._trainers:  # a copy, which is made without `__init__`
             self._note(trainer)
-        elif not (memberships := trainer.autofit_shares.active()):
-            # Those of parameters that the script uses without their block.
-            interruptible(self._session.engine.finish_gradients)()
-        for membership in memberships:
-            membership.before_update(batch_size)
-        yield
-        for membership in memberships:
-            membership.after_update()
+            update()
+        else:  # with no membership, it has parameters that the script uses without their block
+            guarded_update(trainer, trainer.autofit_shares.active(), batch_size, update)
         if not self._has_updated:
             self._has_updated = True
             notes.note("update")
@@ -185,7 +179,7 @@ class Enabled:
     def __init__(self, options: Mapping[str, Any], say: Callable[[str], None] | None = None) -> None:
         """`say` takes the messages, in place of the logger and of warnings."""
         current = session.current()
-        with held(current.engine.lock):
+        with held(current.dispatcher.lock):
             self._session = current
             self._finder = current.finder = current.finder or NetFinder(current, say)
             self._finder.requests[self] = options
@@ -193,7 +187,7 @@ class Enabled:
 
     def close(self) -> None:
         """Withdraws this call's options. After the last, all that it had fitted behaves as in plain Gluon."""
-        with held(self._session.engine.lock):
+        with held(self._session.dispatcher.lock):
             if self._finder.requests.pop(self, None) is not None:
                 self._finder.apply_requests()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import mxnet as mx
 from mxnet.gluon import Block, ParameterDict, Trainer
@@ -36,8 +36,26 @@ def require_net(net: Any, usage: str) -> None:
 def before_exchange(trainer: Trainer) -> None:
     """For an `allreduce_grads` that the script calls by itself."""
     if (running := session.running()) is not None:
-        running.engine.finish_gradients()
+        running.dispatcher.finish_gradients()
     optimizers.set_up_store(trainer)
+
+
+@interruptible
+def guarded_update(
+    trainer: Trainer, memberships: Sequence[Membership], batch_size: float, update: Callable[[], None]
+) -> None:
+    """Makes the trainer's update, if the gradients are sound."""
+
+    def before_update() -> None:
+        for membership in memberships:
+            membership.before_update(batch_size)
+
+    may_queue = not any(each.fitting.gauge for each in memberships)  # which is read before the update
+    (memberships[0].session if memberships else session.current()).dispatcher.update(
+        trainer, update, before_update, may_queue
+    )
+    for membership in memberships:
+        membership.after_update()
 
 
 def _with_mirror(options: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -49,10 +67,10 @@ class Membership:
     def __init__(self, net: Block, trainer: Trainer | None, **options: Any) -> None:
         options = checked(**options)
         self.trainer = trainer
-        self._session = session.current()
+        self.session = session.current()
         self.options: Mapping[str, Any] = _with_mirror(options)
         self.profile = Profile()
-        self.fitting = self._session.join(net, self)
+        self.fitting = self.session.join(net, self)
         self._calls_at_last_step = self.fitting.training_calls, -1
         self._has_updated = False
 
@@ -62,12 +80,12 @@ class Membership:
 
     def set_options(self, options: Mapping[str, Any]) -> None:
         self.options = _with_mirror(options)
-        self._session.set_members(self.fitting, self.fitting.members)
+        self.session.set_members(self.fitting, self.fitting.members)
 
     @property
     @interruptible
     def plan(self) -> Plan | None:
-        self._session.engine.preview()
+        self.session.dispatcher.preview()
         return self.fitting.plan
 
     @interruptible
@@ -83,40 +101,41 @@ class Membership:
                 "forward_backward found no NDArray in the batch: pass the rows as NDArrays, after the function."
             )
         with mx.autograd.record():
-            result = self._session.tracer.enter_function(self.fitting, function, batch, checked_axis(batch_axis))
+            result = self.session.tracer.enter_function(self.fitting, function, batch, checked_axis(batch_axis))
         loss = next((each for each in nesting.leaves(result) if isinstance(each, NDArray)), None)
         if loss is None:
             raise UsageError("forward_backward's function must return a loss, or a tuple that begins with one.")
         loss.backward()
         return result
 
-    @interruptible
     def before_update(self, batch_size: float) -> None:
-        """Makes sure that the update can run to its end: the gradients are sound, and the optimizer has its state."""
-        fitting, engine = self.fitting, self._session.engine
-        engine.finish_gradients()
-        with held(engine.lock):
+        """Gives the optimizer its state, so that the update can run to its end."""
+        fitting, dispatcher = self.fitting, self.session.dispatcher
+        with held(dispatcher.lock):
             casts.forget_casts()
-            if fitting.training_calls == self._calls_at_last_step[0] and engine.calls != self._calls_at_last_step[1]:
-                engine.context.reporter.warn(
+            if (
+                fitting.training_calls == self._calls_at_last_step[0]
+                and dispatcher.calls != self._calls_at_last_step[1]
+            ):
+                dispatcher.runtime.reporter.warn(
                     ("unfitted step", fitting.serial),
                     "This step follows no call of the net itself, so micro_batch and batch_axis did not apply, and "
                     "only the blocks that were called were fitted. Call net(x), not net.forward(x).",
                 )
-            self._calls_at_last_step = fitting.training_calls, engine.calls
+            self._calls_at_last_step = fitting.training_calls, dispatcher.calls
             if not self._has_updated:
                 self._create_states(batch_size)
             if fitting.plan is not None:
                 measured = fitting.gauge.read() if fitting.gauge else None
                 self.profile._record(fitting.plan, measured, fitting.cause)
-                self._session.measured_peak = max(self._session.measured_peak, measured or 0)
+                self.session.measured_peak = max(self.session.measured_peak, measured or 0)
                 fitting.cause = None
 
     def after_update(self) -> None:
         recovery.note_update()
         if not self._has_updated:
             self._has_updated = True
-            self._session.context.books.recount()
+            self.session.runtime.tracker.recount()
 
     def _create_states(self, batch_size: float) -> None:
         for _ in range(_STATE_TRIES):
@@ -127,14 +146,14 @@ class Membership:
             except recovery.AllocationFailed as failure:
                 cause = failure.cause
             with untraced():
-                self._session.context.books.shed()
+                self.session.runtime.tracker.shed()
         raise OutOfMemoryError(
             f"There is no memory for the optimizer's state ({cause}). No weight has been updated. Free the device, or "
             "use an optimizer with less state, such as SGD."
         )
 
     def close(self) -> None:
-        self._session.leave(self.fitting, self)
+        self.session.leave(self.fitting, self)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""The process's state, in one object: the fitted nets, the tape, the engine, and the patches of MXNet."""
+"""The process's state, in one object: the fitted nets, the tape, the dispatcher, and the patches of MXNet."""
 
 from __future__ import annotations
 
@@ -19,11 +19,11 @@ from .internals.interrupts import held
 from .internals.patching import patched
 from .options import Options
 from .planning.plan import Plan
-from .stepping.context import Context
 from .stepping.coverage import Coverage
-from .stepping.engine import Engine
+from .stepping.dispatcher import Dispatcher
 from .stepping.fitting import Fitting, Member
 from .stepping.reporting import Reporter
+from .stepping.runtime import Runtime
 from .tracing.tape import Tape
 from .tracing.threads import thread
 from .tracing.tracer import Tracer, untraced
@@ -34,16 +34,16 @@ class Session:
 
     def __init__(self) -> None:
         self.coverage = Coverage()
-        self.context = Context(Tape(), self.coverage)
-        self.engine = Engine(self.context, self.coverage)
-        self.tracer = Tracer(self.context.tape, self.engine)
+        self.runtime = Runtime(Tape(), self.coverage)
+        self.dispatcher = Dispatcher(self.runtime, self.coverage)
+        self.tracer = Tracer(self.runtime.tape, self.dispatcher)
         self.finder: Any = None  # of plain trainers' nets, while `autofit.enable` is on
         self.guests = 0  # calls of `apart` that need the patches
         self.measured_peak = 0  # of all steps that were measured
         self._patches, self._watches_horovod = contextlib.ExitStack(), False
         for patch in (
             self.tracer.hooked(),
-            interrupts.answered_by(self.engine.note_interrupt),
+            interrupts.answered_by(self.dispatcher.note_interrupt),
             hooks.translating_errors(recovery.translate),
             threads.interrupting_stranded_waits(AutofitError),
             jobs.listening_to_peers(self.tracer.before_write, untraced),
@@ -57,7 +57,7 @@ class Session:
     def join(self, net: Block, member: Member) -> Fitting:
         if self.coverage.nets:
             gc.collect()  # a net that the script has dropped must not go on taking a share of the budget
-        with held(self.engine.lock):
+        with held(self.dispatcher.lock):
             if hooks.is_horovod_loaded() and not self._watches_horovod:  # it may be imported after the session begins
                 self._watches_horovod = True
                 self._patches.enter_context(hooks.before_horovod_writes(self.tracer.before_write))
@@ -68,7 +68,7 @@ class Session:
             return fitting
 
     def leave(self, fitting: Fitting, member: Member) -> None:
-        with held(self.engine.lock):
+        with held(self.dispatcher.lock):
             self.set_members(fitting, [each for each in fitting.members if each is not member])
         self.close_if_idle()
 
@@ -77,14 +77,14 @@ class Session:
         if not members:
             self.coverage.nets.pop(id(fitting.net), None)
         self.coverage.note_nets()
-        self.context.books.recount()
-        self.context.replan()
+        self.runtime.tracker.recount()
+        self.runtime.replan()
 
     def set_defaults(self, options: Mapping[str, Any] | None) -> None:
         """With options, every block is fitted, with a Trainer or without."""
         self.coverage.is_total = options is not None
-        self.context.books.defaults = Options(**(options or {}), splits=True)
-        self.context.replan()
+        self.runtime.tracker.defaults = Options(**(options or {}), splits=True)
+        self.runtime.replan()
 
     def close_if_idle(self) -> None:
         global _session
@@ -92,12 +92,12 @@ class Session:
             return
         mirror.restore()
         with contextlib.suppress(AutofitError):
-            self.engine.isolate()
-        if any(tensor.is_named and tensor.requires_grad for tensor in self.context.tape.detached):
+            self.dispatcher.isolate()
+        if any(tensor.is_named and tensor.requires_grad for tensor in self.runtime.tape.detached):
             return  # its backward pass is still to come, and operators on it must be traced
         _session = None
         self._patches.close()
-        self.engine.planned.spill.cache_clear()
+        self.dispatcher.planned.spill.cache_clear()
         native.share_one_workspace(False)
 
 
@@ -141,25 +141,25 @@ class _ByThread:
 
 
 @contextlib.contextmanager
-def apart(net: Block) -> Iterator[tuple[Tracer, Context, Fitting]]:
+def apart(net: Block) -> Iterator[tuple[Tracer, Runtime, Fitting]]:
     """Fits the net for this thread alone, in silence and on a tape of its own. Trainers notice nothing of it."""
     coverage, fitting = Coverage(), Fitting(net)
     coverage.nets[id(net)] = fitting
     coverage.note_nets()
-    context = Context(Tape(), coverage)
-    context.reporter = _Silent()
-    engine, record = Engine(context, coverage), recovery.record
+    runtime = Runtime(Tape(), coverage)
+    runtime.reporter = _Silent()
+    dispatcher, record = Dispatcher(runtime, coverage), recovery.record
     with held(_lock):
         session = current()
         session.guests += 1
     was_spoiled = record.is_spoiled
     try:
-        with patched(session.tracer, "tape", lambda usual: _ByThread(context.tape, usual)), patched(
-            session.tracer, "engine", lambda usual: _ByThread(engine, usual)
+        with patched(session.tracer, "tape", lambda usual: _ByThread(runtime.tape, usual)), patched(
+            session.tracer, "dispatcher", lambda usual: _ByThread(dispatcher, usual)
         ):
-            yield session.tracer, context, fitting
+            yield session.tracer, runtime, fitting
     finally:
-        context.journal.close()
+        runtime.journal.close()
         record.callers.discard(threading.get_ident())
         record.is_spoiled = was_spoiled
         session.guests -= 1
@@ -168,13 +168,13 @@ def apart(net: Block) -> Iterator[tuple[Tracer, Context, Fitting]]:
 
 def _after_fork() -> None:
     if _session is not None:
-        _session.engine.lock = threading.RLock()
+        _session.dispatcher.lock = threading.RLock()
         thread.is_off = True
 
 
 def _at_exit() -> None:
     if _session is not None:
-        _session.context.journal.close()
+        _session.runtime.journal.close()
     with untraced():
         jobs.leave(getattr(sys, "last_value", None))
 

@@ -8,7 +8,7 @@ from typing import Any, Callable, TypeVar, cast
 from mxnet import gluon
 
 from .errors import UsageError
-from .membership import Membership, before_exchange, require_net
+from .membership import Membership, before_exchange, guarded_update, require_net
 from .options import NAMES, checked
 from .planning.plan import Plan
 from .profile import Profile
@@ -51,9 +51,7 @@ class _Fitted(gluon.Trainer):
     def _updating(self, update: Callable[..., None], batch_size: float, ignore_stale_grad: bool) -> None:
         if self._is_closed:
             return update(batch_size, ignore_stale_grad)
-        self._membership.before_update(batch_size)
-        update(batch_size, ignore_stale_grad)
-        return self._membership.after_update()
+        return guarded_update(self, [self._membership], batch_size, lambda: update(batch_size, ignore_stale_grad))
 
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         self._updating(super().step, batch_size, ignore_stale_grad)

@@ -27,8 +27,8 @@ from .internals.hooks import BackwardRequest
 from .options import Options, checked_axis
 from .planning.plan import Plan
 from .splitting.rewrites import simplified
-from .stepping.context import Context
 from .stepping.fitting import Fitting
+from .stepping.runtime import Runtime
 from .stepping.work import Backward, gather
 from .tracing.tracer import Tracer, untraced
 
@@ -118,8 +118,8 @@ def _error(got: Sequence[np.ndarray], want: Sequence[np.ndarray]) -> float | Non
 class _Trial:
     """One trace of the net, and the passes over it."""
 
-    def __init__(self, net: Block, tracer: Tracer, context: Context, fitting: Fitting) -> None:
-        self._tracer, self._context, self._fitting = tracer, context, fitting
+    def __init__(self, net: Block, tracer: Tracer, runtime: Runtime, fitting: Fitting) -> None:
+        self._tracer, self._runtime, self._fitting = tracer, runtime, fitting
         self._params = [param for param in net.collect_params().values() if param.grad_req != "null"]
         self._heads: list[NDArray] = []
         self._head_grads: list[NDArray | None] = []
@@ -135,10 +135,10 @@ class _Trial:
             raise UsageError("verify found no gradient to check: the result depends on no trained parameter.")
         with untraced():
             self._head_grads = [None if loss else made_up(spec_of(each), low=-0.5) for each in self._heads]
-        self._context.tape.detach()
+        self._runtime.tape.detach()
 
     def report(self) -> Report:
-        others = [param for param in self._context.tape.params if param not in self._params]  # a loss may have its own
+        others = [param for param in self._runtime.tape.params if param not in self._params]  # a loss may have its own
         with aside.leaving_no_trace(_holding(others)):
             verdicts = self._verdicts()
             whole = self._run(None, is_last=False)
@@ -160,14 +160,14 @@ class _Trial:
         leaves = {value: work.snapshot.tensor_of(value) for value in work.snapshot.leaves if value.requires_grad}
         leaves = {value: tensor for value, tensor in leaves.items() if tensor.param is not None}
         with untraced():
-            found = self._context.check.verdicts(simplified(work.graph), leaves, work.snapshot)
-        distrusted = dict.fromkeys(self._context.distrusted, Verdict(Status.FAULTY))
+            found = self._runtime.check.verdicts(simplified(work.graph), leaves, work.snapshot)
+        distrusted = dict.fromkeys(self._runtime.distrusted, Verdict(Status.FAULTY))
         return {**{leaves[value].param: verdict for value, verdict in found.items()}, **distrusted}
 
     def _run(self, micro_batch: int | None, is_last: bool) -> _Pass:
         batchnorm = "auto" if micro_batch is None else "per_micro_batch"
         self._fitting.options = replace(_OPTIONS, micro_batch=micro_batch, batchnorm=batchnorm)
-        self._context.replan()
+        self._runtime.replan()
         params = [param for param in self._params if blocks.devices_of(param) and not blocks.is_deferred(param)]
         for param in params:
             param.zero_grad()

@@ -9,7 +9,7 @@ import numpy as np
 from mxnet import autograd, gluon, nd
 
 import autofit
-from autofit.stepping.routines import CALM_STEPS
+from autofit.stepping.fast_paths import CALM_STEPS
 from tests.support.nets import trained
 from tests.support.scenarios import quiet
 

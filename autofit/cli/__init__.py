@@ -6,8 +6,8 @@ import argparse
 import sys
 from typing import NoReturn, Sequence
 
-from .. import __version__
 from ..errors import AutofitError
+from ..version import __version__
 from . import doctor, estimate, run, selftest
 
 COMMANDS = (run, estimate, doctor, selftest)

@@ -9,6 +9,7 @@ from pathlib import Path
 import mxnet as mx
 
 from ..graph.memory import Backend
+from ..internals import fences
 
 FEATURES = frozenset(feature.name for feature in mx.runtime.feature_list() if feature.enabled)
 
@@ -29,6 +30,7 @@ def backend_of(ctx: mx.Context) -> Backend:
         return Backend(
             gpu=True,
             mkldnn=False,
+            can_gate=fences.can_fence(),
             workspace_copies=_setting("MXNET_GPU_TEMP_COPY", 1),
             pool=os.environ.get("MXNET_GPU_MEM_POOL_TYPE", Backend.pool),
             page=_setting("MXNET_GPU_MEM_POOL_PAGE_SIZE", Backend.page),

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import psutil
 
-from ..planning.store import cache_folder
+from ..history.store import cache_folder
 from .cpu import Cpu
 
 _USABLE_SHARE = 0.9

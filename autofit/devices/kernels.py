@@ -11,7 +11,7 @@ import mxnet as mx
 
 from ..graph.nodes import Operator
 from ..internals.arrays import reshaped
-from ..internals.invoking import invoke
+from ..internals.calling import invoke
 from ..sizes import MIB
 from .recovery import attempt
 

@@ -43,7 +43,7 @@ class _Record:
     handled = 0  # the failures up to this one have been answered, by a retry or by a new batch
     is_updating = False  # an update may still be in the engine
     is_spoiled = False  # the last backward pass did not finish
-    is_meeting = False  # an operator may be waiting for its twin on another device, which a wait would hold back
+    is_in_collective = False  # an operator may be waiting for its peer on another device, which a wait would hold back
     is_doubted = False  # a failure was answered that may have been another thread's
 
     def __init__(self) -> None:
@@ -80,7 +80,7 @@ def translate(error: Exception) -> Exception:
 
 
 def wait() -> None:
-    if record.is_meeting:
+    if record.is_in_collective:
         return
     try:
         hooks.wait_for_all()
@@ -101,7 +101,7 @@ def settle(ctx: mx.Context) -> None:
 
 
 def start_afresh() -> None:
-    record.handled, record.is_spoiled, record.is_doubted, record.is_meeting = record.count, False, False, False
+    record.handled, record.is_spoiled, record.is_doubted, record.is_in_collective = record.count, False, False, False
     record.callers.clear()
 
 
@@ -150,12 +150,16 @@ def answer(count_before: int) -> None:
 
 
 @contextlib.contextmanager
-def attempt() -> Iterator[None]:
-    """Ends with the work done and sound, or raises; `AllocationFailed` if memory ran out. The caller answers for it."""
+def attempt(waits: bool = True) -> Iterator[None]:
+    """Ends with the work done and sound, or raises; `AllocationFailed` if memory ran out. The caller answers for it.
+
+    Unless it `waits`, the work is only queued, and a further attempt must follow.
+    """
     before = record.count
     try:
         yield
-        wait()
+        if waits:
+            wait()
     except BaseException as error:
         with contextlib.suppress(mx.MXNetError):
             wait()  # the error may be the mere consequence of a failure that is still pending
@@ -174,7 +178,7 @@ def attempt() -> Iterator[None]:
 
 def shed_caches(ctx: mx.Context, compiled: Iterable[Block] = ()) -> None:
     """Frees what MXNet keeps from earlier passes: static buffers, workspaces and MKLDNN's caches."""
-    if record.is_meeting:
+    if record.is_in_collective:
         return
     wait()
     blocks.drop_compiled(compiled)

@@ -6,9 +6,9 @@ from typing import Iterator, Sequence
 
 from tabulate import tabulate
 
-from .. import __version__
 from ..devices.nvidia import pool_reserve
 from ..sizes import format_size
+from ..version import __version__
 from .diagnosis import Problem
 from .facts import CardFacts, Facts
 

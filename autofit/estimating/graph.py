@@ -1,6 +1,6 @@
 """A net's graph with the shape of every array at any batch size. No array is allocated.
 
-The net runs dry at two small batch sizes. Each axis is taken to be linear in the batch size, so that the cost
+The net is traced at two small batch sizes. Each axis is taken to be linear in the batch size, so that the cost
 does not depend on it.
 """
 
@@ -15,11 +15,11 @@ import mxnet as mx
 from ..errors import UsageError
 from ..graph.nodes import Node, Shape, Value
 from ..internals import parameters
-from ..internals.dry_arrays import NeedsValues
-from ..internals.dry_run import running_dry
 from ..internals.nesting import fill, flatten
-from ..tracing.tracer import untraced
+from ..tracing.snapshots import eager_snapshot
+from ..tracing.threads import thread
 from .inputs import Inputs
+from .shape_tracer import NeedsValues, tracing_shapes
 from .step import Step
 from .weights import Weight, weight_of
 
@@ -54,14 +54,14 @@ class SizedGraph:
     def at(self, rows: int) -> StepGraph:
         low, nodes = self._low, []
         specs = {each: each.spec._replace(shape=_shape_at(each.shape, high, rows)) for each, high in self._high.items()}
-        twins = {value: Value(specs[value]) for value in low.inputs}
+        peers = {value: Value(specs[value]) for value in low.inputs}
 
         def sized(values: Sequence[Value]) -> list[Value]:
-            return [twins.get(value, value) for value in values]
+            return [peers.get(value, value) for value in values]
 
         for node in low.nodes:
             nodes.append(node.on(sized(node.inputs), [specs[value] for value in node.outputs]))
-            twins.update(zip(node.outputs, nodes[-1].outputs))
+            peers.update(zip(node.outputs, nodes[-1].outputs))
         return StepGraph(nodes, sized(low.inputs), sized(low.outputs), sized(low.losses), low.weights)
 
     def largest_array(self, rows: int) -> int:
@@ -82,25 +82,29 @@ def brief(error: BaseException) -> str:
     return re.sub(r"MXNetError: |\[[\d:]+\] \S+: ", "", text)[:300].rstrip(".") or type(error).__name__
 
 
-def _run_dry(step: Step, inputs: Inputs, rows: int, training: bool) -> StepGraph:
-    shapes = ", ".join(str(one.shape) for one in inputs.each)
+def _trace(step: Step, inputs: Inputs, rows: int, training: bool) -> StepGraph:
     home = parameters.home_of(list(step.collect_params().values())) or mx.cpu()
-    mode = mx.autograd.record() if training else mx.autograd.pause()
-    try:  # MXNet prints the shapes that it cannot infer, as it does for a wrong guess at the batch axis
-        with untraced(), running_dry(step, home) as recording, mode:
-            arrays = [
-                recording.leaf(one.shape_at(rows), one.dtype, "csr" if one.nonzeros else "default")
-                for one in inputs.each
-            ]
-            args = fill(inputs.skeleton, arrays)
-            result = step.outputs(args)
-            if not (outputs := flatten(result)[0]):
-                raise NeedsValues("it returns no array")
-            recording.blocks.append("loss")
-            losses = step.losses(result, args, lambda array: recording.dry(array).value.requires_grad)
-            ends = ([recording.dry(array).value for array in each] for each in (arrays, outputs, losses))
-            weights = [weight_of(param, array.shape, array.dtype) for param, array in recording.params.items()]
-            return StepGraph(recording.nodes, next(ends), next(ends), next(ends), weights)
+    with tracing_shapes(step, home) as tracer, mx.autograd.record() if training else mx.autograd.pause():
+        arrays = [tracer.placeholder(one.shape_at(rows), one.dtype) for one in inputs.each]
+        given, args = list(map(tracer.tensor_of, arrays)), fill(inputs.skeleton, arrays)
+        result = step.outputs(args)
+        if not (outputs := flatten(result)[0]):
+            raise NeedsValues("it returns no array")
+        thread.blocks += ("loss",)
+        losses = step.losses(result, args, lambda array: tracer.tensor_of(array).requires_grad)
+        ends = given, list(map(tracer.tensor_of, outputs)), list(map(tracer.tensor_of, losses))
+        weights = [weight_of(param, tensor.spec.shape, tensor.spec.dtype) for param, tensor in tracer.params.items()]
+    snapshot = eager_snapshot(tracer.tape.pending)
+    of_inputs, of_outputs, of_losses = (list(map(snapshot.value_of, each)) for each in ends)
+    for value, one in zip(of_inputs, inputs.each):
+        value.spec = value.spec._replace(stype="csr" if one.nonzeros else "default")
+    return StepGraph(snapshot.nodes, of_inputs, of_outputs, of_losses, weights)
+
+
+def _graph_at(step: Step, inputs: Inputs, rows: int, training: bool) -> StepGraph:
+    shapes = ", ".join(str(one.shape) for one in inputs.each)
+    try:
+        return _trace(step, inputs, rows, training)
     except UsageError:
         raise
     except NeedsValues as error:
@@ -116,7 +120,7 @@ def _run_dry(step: Step, inputs: Inputs, rows: int, training: bool) -> StepGraph
 
 
 def _sized(step: Step, inputs: Inputs, training: bool) -> SizedGraph:
-    low, high = (_run_dry(step, inputs, rows, training) for rows in (_LOW, _HIGH))
+    low, high = (_graph_at(step, inputs, rows, training) for rows in (_LOW, _HIGH))
     first, second = ([(node.op.name, len(node.outputs)) for node in each.nodes] for each in (low, high))
     if first != second:
         raise NoGraphError(

@@ -104,6 +104,13 @@ class _Shaped(NDArray):
         super().__init__(None)
         self.shape = shape
 
+    def as_nd_ndarray(self) -> NDArray:
+        return self
+
+
+class _NumpyShaped(_Shaped, mx.np.ndarray):
+    """The same under `npx.set_np()`, where blocks take no other arrays."""
+
 
 def is_shape(tree: Any) -> bool:
     return isinstance(tree, (list, tuple)) and bool(tree) and all(isinstance(item, numbers.Real) for item in tree)
@@ -119,7 +126,7 @@ def _with_shapes_as_arrays(tree: Any) -> Any:
             raise UsageError(
                 f"{tree} is no shape: give whole numbers from 1 up, with any batch size on the batch axis."
             )
-        return _Shaped(tuple(map(int, tree)))
+        return (_NumpyShaped if mx.is_np_array() else _Shaped)(tuple(map(int, tree)))
     items = [_with_shapes_as_arrays(item) for item in tree]
     return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
 

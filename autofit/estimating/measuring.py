@@ -15,7 +15,6 @@ from ..devices.base import Meter
 from ..devices.recovery import AllocationFailed, attempt, settle, shed_caches, wait
 from ..errors import AutofitError, DoesNotFitError, UsageError
 from ..internals import aside, blocks, graphs, native, parameters
-from ..internals.dry_run import blocks_restored
 from ..internals.nesting import flatten, nbytes
 from ..internals.storage import without_collecting
 from ..membership import recomputing
@@ -156,7 +155,7 @@ class Trials:
                 shed_caches(ctx, self._blocks)  # a static graph would draw from the script's generator
                 stack.callback(shed_caches, ctx, self._blocks)
                 stack.enter_context(parameters.filled_with_zeros(self._params, ctx))
-                stack.enter_context(blocks_restored(step))
+                stack.enter_context(blocks.restored(step))
                 inputs = self._along_the_batch(readings, stack.enter_context(aside.leaving_no_trace(step)))
                 self._warm_up(inputs)
             with recomputing(step.net) if self._loop.recompute else untraced():

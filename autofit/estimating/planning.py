@@ -8,6 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Mapping
 
+from ..execution import workspaces
 from ..graph.graph import Entry, Graph
 from ..graph.memory import Backend
 from ..graph.nodes import inputs_of
@@ -15,8 +16,9 @@ from ..internals.native import GENERATOR_BYTES
 from ..options import Options
 from ..planning import costs
 from ..planning.plan import Plan
-from ..planning.planner import Planner, Request
-from ..planning.program import Program, Setting
+from ..planning.planner import Planner
+from ..planning.program import Configuration, Program
+from ..planning.request import Request
 from ..planning.scheduling import schedule
 from ..planning.strategies import Whole
 from ..planning.validation import validate
@@ -24,8 +26,7 @@ from ..sizes import format_size
 from ..splitting.assignment import assign_rows
 from ..splitting.rewrites import simplified
 from ..stepping import explanations
-from ..stepping.budget import MARGIN_SHARE, Budget, Standing
-from ..stepping.choosing import with_confined_workspace
+from ..stepping.budget import MARGIN_SHARE, Budget, Persistent
 from .inputs import Inputs
 from .simulation import Simulation
 from .weights import Held
@@ -52,8 +53,8 @@ class PlanWithCost(Plan):
 def _budget(limit: int, held: Mapping[str, Held], inputs: int, backend: Backend) -> Budget:
     parameters, gradients, state = map(sum, zip(Held(0, 0, 0), *held.values()))
     update = max((each.optimizer_state for each in held.values()), default=0)
-    standing = Standing(parameters, gradients, state, 0, update, 0)
-    return Budget(limit, limit, _BOUNDLESS, 0, standing, inputs, 0, GENERATOR_BYTES, MARGIN_SHARE[backend.gpu])
+    persistent = Persistent(parameters, gradients, state, 0, update, 0)
+    return Budget(limit, limit, _BOUNDLESS, 0, persistent, inputs, 0, GENERATOR_BYTES, MARGIN_SHARE[backend.gpu])
 
 
 def _graph(simulation: Simulation, inputs: Inputs, rows: int) -> Graph:
@@ -62,8 +63,7 @@ def _graph(simulation: Simulation, inputs: Inputs, rows: int) -> Graph:
         node.origin, node.compiled = origin, node.compiled and node.compiled._replace(is_static=False)
     kept = step.losses + (step.outputs if loop.keep_outputs or not loop.training else [])
     entries = {value: Entry((0,), axis) for value, axis in zip(step.inputs, inputs.axes)}
-    # Half precision is summed in float32 first.
-    direct = {value for value in inputs_of(step.nodes) if value.requires_grad and value.spec.dtype.itemsize > 2}
+    direct = {value for value in inputs_of(step.nodes) if value.requires_grad}
     heads = step.losses if loop.training else []
     return simplified(Graph(step.nodes, list(dict.fromkeys(kept)), heads, (), entries, direct))
 
@@ -92,20 +92,20 @@ def plan_within(
     def leanest_or_best(budget: Budget) -> tuple[Program, int]:
         """With the bytes that it lacks."""
         request = Request(
-            Setting(with_confined_workspace(backend, budget.room)), budget.room, recompute=is_asked or "auto"
+            Configuration(workspaces.confined(backend, budget.room)), budget.room, recompute=is_asked or "auto"
         )
         program = Planner(graph, assignment, request).choose()
         return program, program.need - budget.free
 
     (program, excess), state = leanest_or_best(budget), 0
-    if excess > 0 and max(excess, budget.standing.update - budget.room) < budget.standing.optimizer:
-        state, budget = budget.standing.optimizer, budget._replace(standing=budget.standing._replace(optimizer=0))
+    if excess > 0 and max(excess, budget.persistent.update - budget.room) < budget.persistent.optimizer:
+        state, budget = budget.persistent.optimizer, budget._replace(persistent=budget.persistent._replace(optimizer=0))
         program, excess = leanest_or_best(budget)
     if excess > 0:
         raise explanations.nothing_fits(program, budget, rows, explanations.other_remedy(Options(splits=True), graph))
     validate(program, budget.free)
 
-    whole = schedule(graph, [Whole(graph.nodes)], replace(program.setting, offloaded=frozenset())).need
+    whole = schedule(graph, [Whole(graph.nodes)], replace(program.config, offloaded=frozenset())).need
     reason = explanations.reason(program, whole, budget, False, is_asked, False, False)
     return PlanWithCost(
         explanations.sizes_of(program, rows, [rows]),
@@ -116,7 +116,8 @@ def plan_within(
         stages=tuple(explanations.stages_of(program)),
         largest_whole=explanations.largest_whole(program),
         strategy=_strategy(program),
-        slowdown=(program.demand.cost + costs.of_moving(2 * state, backend)) / costs.of_plain_gluon(graph, backend),
+        slowdown=(costs.of_program(program) + costs.of_moving(2 * state, backend))
+        / costs.of_plain_gluon(graph, backend),
         moved=program.demand.moved + 2 * state,
         offloaded=program.spilled + state,
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping, Protocol, Sequence
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -10,7 +10,16 @@ from matplotlib.ticker import MaxNLocator
 
 from ..errors import UsageError
 from ..sizes import MIB, format_size, parse_size
-from .result import PARTS, Estimate
+from .usage import PARTS
+
+
+class Estimate(Protocol):
+    @property
+    def batch_ceiling(self) -> int: ...
+
+    def max_batch(self, memory_limit: Any, /) -> int: ...
+
+    def breakdown(self, batch_size: int, /) -> Any: ...
 
 
 def _sizes(estimate: Estimate, largest: int) -> list[int]:

@@ -17,11 +17,10 @@ from .inputs import MOST_ELEMENTS, Inputs, check_elements, is_count
 from .planning import PlanWithCost, plan_within
 from .simulation import Simulation, layer_name
 from .step import Loop
-from .usage import Predict
+from .usage import PARTS, Predict
 from .weights import Held, Weights
 
 HEAVIEST = 5
-PARTS = ("parameters", "gradients", "optimizer_state", "activations", "workspaces", "inputs")
 # max_batch stays under the limit by a share of what grows with the batch, and by the buffers of matrix products.
 _MARGINS = {"measured": (0.04, 2 * MIB), "shapes": (0.06, 4 * MIB)}
 _WITH_RECOMPUTATION = {"measured": 0.3, "shapes": 0.55}  # the replays are simulated less closely

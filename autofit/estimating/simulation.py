@@ -83,7 +83,7 @@ class Simulation:
         backend, heads = self.backend, step.losses if loop.training else []
         kept = step.losses + (step.outputs if loop.keep_outputs or not loop.training else [])
         found = footprint(
-            step.nodes, backend, outputs=kept, heads=heads, record=loop.training, as_written=not loop.recompute
+            step.nodes, backend, outputs=kept, heads=heads, record=loop.training, eager=not loop.recompute
         )
         peak, held = max(found.forward, found.backward), found.held
         if loop.recompute:

@@ -7,6 +7,8 @@ from typing import Callable, Mapping, NamedTuple
 
 _CACHE_NOISE = 4 << 20  # MKLDNN compiles kernels the first time that a process meets a size, and never again
 
+PARTS = ("parameters", "gradients", "optimizer_state", "activations", "workspaces", "inputs")
+
 
 class Usage(NamedTuple):
     """The bytes that one pass takes, on top of parameters, gradients, optimizer state and inputs."""

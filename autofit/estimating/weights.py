@@ -11,7 +11,7 @@ from mxnet.gluon import Constant, Parameter
 
 from ..graph.memory import Backend
 from ..graph.nodes import Shape
-from ..internals import blocks, optimizers
+from ..internals import blocks, invoking, optimizers
 from .inputs import INDEX_BYTES, check_elements
 
 # These are written as array arithmetic, and hold so many temporaries of a weight's size while they update it.
@@ -46,8 +46,7 @@ def weight_of(param: Parameter, shape: Shape, dtype: Any) -> Weight:
 
 
 def known_weights(params: Sequence[Parameter]) -> list[Weight]:
-    known = (param for param in params if param.shape is not None and all(size > 0 for size in param.shape))
-    return [weight_of(param, param.shape, param.dtype) for param in known]
+    return [weight_of(param, param.shape, param.dtype) for param in params if invoking.is_known(param.shape)]
 
 
 class Weights:

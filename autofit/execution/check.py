@@ -20,7 +20,7 @@ from ..graph import traits
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Operator, Spec, Value
 from ..graph.operators import record_of
-from ..graph.recipes import TRIFLE
+from ..graph.rematerialization import TRIFLE
 from ..graph.rows import Rows
 from ..internals import graphs, invoking
 from ..internals.arrays import context_of, reshaped, set_to_zero, set_values, spec_of, unallocated, zeros

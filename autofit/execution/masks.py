@@ -13,38 +13,62 @@ import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 
-from ..graph.nodes import Operator, Spec
+from ..graph.nodes import Operator, Shape, Spec
 from ..graph.rows import Rows
 from ..internals.arrays import context_of, reshaped
-from ..internals.invoking import invoke
-from .parts import InMemory, Span
+from ..internals.calling import invoke
+from ..internals.compiling import Port, Source
+from .pacing import Lane
+from .parts import Filled, InMemory, Span
 
 _BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1)
 _DRAWN_AT_ONCE = 1 << 18  # elements
+_FLOAT = np.dtype("float32")
+_MULTIPLY = "elemwise_mul", "broadcast_mul"  # by whether the mask spans whole axes
 
 
 @functools.lru_cache(maxsize=64)
 def _table(device: str, dtype: np.dtype, scale: float) -> NDArray:
+    """For each byte, its eight factors."""
     return mx.nd.array(_BITS * scale, context_of(device), dtype)
 
 
-def _packed(mask: NDArray, device: str) -> NDArray:
-    flat = reshaped(mask > 0, (mask.size,))
-    if spare := -mask.size % 8:
-        flat = mx.nd.concat(flat, mx.nd.zeros(spare, mask.context), dim=0)
-    powers = mx.nd.array(2.0 ** np.arange(7, -1, -1), context_of(device))
-    return mx.nd.dot(reshaped(flat, (flat.size // 8, 8)), powers).rint().astype("uint8")
+@functools.lru_cache(maxsize=None)
+def _powers(device: str) -> NDArray:
+    return mx.nd.array(2.0 ** np.arange(7, -1, -1), context_of(device))
+
+
+def _packed(factors: NDArray, device: str) -> NDArray:
+    """From rows of eight."""
+    (kept,) = invoke(Operator("_greater_scalar", {"scalar": 0}), [factors])
+    (numbers,) = invoke(Operator("rint"), invoke(Operator("dot"), [kept, _powers(device)]))
+    return invoke(Operator("Cast", {"dtype": "uint8"}), [numbers])[0]
+
+
+def _unpacked(table: NDArray, bits: NDArray, shape: Shape) -> NDArray:
+    (factors,) = invoke(Operator("take"), [table, bits])
+    return reshaped(reshaped(factors, (factors.size,))._slice(0, math.prod(shape)), shape)
+
+
+def _shape_for(dropout: Operator, shape: Shape) -> Shape:
+    return tuple(1 if axis in dropout.axes("axes", len(shape)) else size for axis, size in enumerate(shape))
+
+
+def applied(source: Source, dropout: Operator, shape: Shape, x: Port, table: Port, bits: Port) -> Port:
+    """`Mask.apply`, in a graph."""
+    own, factors = _shape_for(dropout, shape), source("take", table, bits)
+    if math.prod(own) % 8:
+        factors = source("slice_axis", source("Reshape", factors, shape=(-1,)), axis=0, begin=0, end=math.prod(own))
+    factors = source("BlockGrad", source("Reshape", factors, shape=(-1, *own[1:])))
+    return source(_MULTIPLY[own != shape], x, factors)
 
 
 class Mask:
-    """Of one Dropout, for all rows."""
+    """The mask of one Dropout, for all rows."""
 
     def __init__(self, op: Operator, spec: Spec) -> None:
-        shape = tuple(1 if axis in op.axes("axes", len(spec.shape)) else size for axis, size in enumerate(spec.shape))
-        self._op, self._spec = (
-            Operator("Dropout", {"p": op.get("p", 0.5), "mode": "always", "cudnn_off": True}),  # cuDNN ignores the seed
-            spec._replace(shape=shape),
-        )
+        self._op = Operator("Dropout", {"p": op.get("p", 0.5), "mode": "always", "cudnn_off": True})
+        self._spec = spec._replace(shape=_shape_for(op, spec.shape))
         self._pieces: dict[Span | None, NDArray] = {}
         self._is_complete = False
 
@@ -52,43 +76,65 @@ class Mask:
     def nbytes(self) -> int:
         return sum(piece.size for piece in self._pieces.values())
 
-    def _draw(self, span: Span | None) -> None:
-        shape = span.of(self._spec.shape) if span else self._spec.shape
-        (mask,) = invoke(self._op, [mx.nd.ones(shape, context_of(self._spec.device))])
-        self._pieces[span] = _packed(mask, self._spec.device)
-        self._is_complete = span is None or span.stop == span.rows.count
+    @property
+    def table(self) -> NDArray:
+        keep = 1 - self._op.get("p")
+        return _table(self._spec.device, self._spec.dtype, keep and 1 / keep)
+
+    @staticmethod
+    def apply(dropout: Operator, x: NDArray, table: NDArray, bits: NDArray) -> NDArray:
+        with mx.autograd.pause():
+            factors = _unpacked(table, bits, _shape_for(dropout, x.shape))
+        return invoke(Operator(_MULTIPLY[factors.shape != x.shape]), [x, factors])[0]
 
     def draw_all(self) -> None:
         """In pieces that depend on the shape alone."""
         rows = Rows(0, 1, self._spec.shape[0])
         size = max(1, _DRAWN_AT_ONCE * rows.count // math.prod(self._spec.shape))
         for start in range(0, rows.count, size):
-            self._draw(Span(rows, start, min(start + size, rows.count)))
-            self._pieces[Span(rows, start, min(start + size, rows.count))].wait_to_read()
+            self._draw(Span(rows, start, min(start + size, rows.count)), None).wait_to_read()
 
-    def _unpacked(self, span: Span | None) -> NDArray:
-        shape, keep = span.of(self._spec.shape) if span else self._spec.shape, 1 - self._op.get("p")
-        bits = mx.nd.take(_table(self._spec.device, self._spec.dtype, keep and 1 / keep), self._pieces[span])
-        return reshaped(reshaped(bits, (bits.size,))._slice(0, math.prod(shape)), shape)
+    def bits(self, span: Span | None, lane: Lane) -> NDArray:
+        """Those of some rows. The first run must ask for all rows, in order."""
+        if span not in self._pieces:
+            made = self._recut(span, lane) if self._is_complete else self._draw(span, lane)
+            lane.end([made])
+            return made
+        return self._pieces[span]
 
-    def of(self, span: Span | None) -> NDArray:
-        """Zeros, and the factor for what is kept. The first run must ask for all rows, in order."""
-        if span not in self._pieces and not self._is_complete:
-            self._draw(span)
-        if span in self._pieces:
-            return self._unpacked(span)
-        pieces = list(self._pieces)
-        if pieces == [None]:
-            return InMemory(self._spec, self._unpacked(None)).read(span)
-        overlapping = [each for each in pieces if each]
+    def _shape(self, span: Span | None) -> Shape:
+        return span.of(self._spec.shape) if span else self._spec.shape
+
+    def _filled(self, span: Span | None, number: float, lane: Lane | None) -> NDArray:
+        """Rows of eight, with room for those elements."""
+        spec = Spec((-(-math.prod(self._shape(span)) // 8), 8), _FLOAT, self._spec.device)
+        return Filled(spec, number, lane).read()
+
+    def _draw(self, span: Span | None, lane: Lane | None) -> NDArray:
+        self._pieces[span] = _packed(invoke(self._op, [self._filled(span, 1, lane)])[0], self._spec.device)
+        self._is_complete = span is None or span.stop == span.rows.count
+        return self._pieces[span]
+
+    def _recut(self, span: Span | None, lane: Lane) -> NDArray:
+        lane.hold_back(list(self._pieces.values()))
+        shape, padded = self._shape(span), self._filled(span, 0, lane)
+        own = reshaped(reshaped(padded, (padded.size,))._slice(0, math.prod(shape)), shape)
+        invoke(Operator("_copyto"), [self._joined(span)], own)
+        return _packed(padded, self._spec.device)
+
+    def _joined(self, span: Span | None) -> NDArray:
+        """Zeros and ones, from the pieces that have those rows."""
+        spec, table = self._spec._replace(dtype=_FLOAT), _table(self._spec.device, _FLOAT, 1)
+        if None in self._pieces:
+            return InMemory(spec, _unpacked(table, self._pieces[None], spec.shape)).read(span)
+        overlapping = [each for each in self._pieces if each]
         rows, start, stop = overlapping[0].rows, 0, overlapping[0].rows.count
         if span is not None and span.rows == rows:
             overlapping = [each for each in overlapping if each.start < span.stop and span.start < each.stop]
             start, stop = overlapping[0].start, overlapping[-1].stop
             span = Span(rows._replace(count=stop - start), span.start - start, span.stop - start)
-        joined = InMemory(self._spec._replace(shape=rows.of_part(self._spec.shape, stop - start)))
+        joined = InMemory(spec._replace(shape=rows.of_part(spec.shape, stop - start)))
         for each in overlapping:
-            joined.write(
-                self._unpacked(each), Span(rows._replace(count=stop - start), each.start - start, each.stop - start)
-            )
+            place = Span(rows._replace(count=stop - start), each.start - start, each.stop - start)
+            joined.write(_unpacked(table, self._pieces[each], self._shape(each)), place)
         return joined.read(span)

@@ -18,16 +18,17 @@ from mxnet.ndarray import NDArray
 
 from ..errors import OutOfMemoryError
 from ..graph.nodes import Operator, Spec
+from ..history.store import cache_folder
 from ..internals.arrays import allocated, context_of, memory_of, set_to_zero, unallocated
-from ..internals.invoking import invoke
-from ..planning.store import cache_folder
+from ..internals.calling import invoke
 from ..sizes import MIB, format_size
+from .pacing import Lane
 from .parts import InMemory, Span, Stored, cast
 
 
 class Pinned(Stored):
-    def __init__(self, spec: Spec, array: NDArray, give_back: Callable[[], None]) -> None:
-        self.spec, self._give_back = spec, give_back
+    def __init__(self, spec: Spec, array: NDArray, give_back: Callable[[], None], lane: Lane | None) -> None:
+        self.spec, self._give_back, self._lane = spec, give_back, lane
         self._host = InMemory(spec._replace(device=str(array.context)), array)
         self._ahead: dict[Span | None, NDArray] = {}
 
@@ -42,11 +43,14 @@ class Pinned(Stored):
         if span in self._ahead:
             return self._ahead.pop(span)
         part = self._host.read(span)
-        return invoke(Operator("_copyto"), [part], unallocated(self.spec._replace(shape=part.shape)))[0]
+        spec = self.spec._replace(shape=part.shape)
+        return invoke(Operator("_copyto"), [part], self._lane.held_back(spec) if self._lane else unallocated(spec))[0]
 
     def write(self, part: NDArray, span: Span | None = None) -> None:
         self._ahead.pop(span, None)
-        self._host.write(cast(part, self.spec.dtype), span)
+        self._host.write(part := cast(part, self.spec.dtype), span)
+        if self._lane is not None:
+            self._lane.note_download(part, self._host.array)
 
     def clear(self) -> None:
         set_to_zero([self._host.array])
@@ -138,11 +142,11 @@ class Spill:
         self._file: tempfile._TemporaryFileWrapper[bytes] | None = None
         self.nbytes = 0
 
-    def place_for(self, spec: Spec) -> Stored:
+    def place_for(self, spec: Spec, lane: Lane | None = None) -> Stored:
         idle = self._idle[spec]
         place = idle.pop() if idle else self._new_place(spec)
         if isinstance(place, NDArray):
-            return Pinned(spec, place, lambda: idle.append(place))
+            return Pinned(spec, place, lambda: idle.append(place), lane)
         assert self._file is not None
         return InFile(spec, self._file.fileno(), place, lambda: idle.append(place))
 

@@ -9,9 +9,11 @@ from typing import NamedTuple
 from mxnet.ndarray import NDArray
 
 from ..graph.nodes import Operator, Shape, Spec
+from ..graph.rematerialization import TRIFLE
 from ..graph.rows import Rows
-from ..internals.arrays import memory_of, reshaped, spec_of, unallocated, zeros
-from ..internals.invoking import invoke
+from ..internals.arrays import computing_device, context_of, memory_of, reshaped, spec_of, unallocated
+from ..internals.calling import invoke
+from .pacing import Lane
 
 _COPY, _ADD = Operator("_copyto"), Operator("elemwise_add")
 
@@ -32,13 +34,21 @@ class Span(NamedTuple):
 
 def plain(array: NDArray, spec: Spec) -> NDArray:
     """MXNet cannot copy through a view of an array in MKLDNN's layout, and would convert all of it for each part."""
-    if spec.device.startswith("cpu") and spec.stype == "default":
+    if len(spec.shape) > 2 and spec.device.startswith("cpu(") and spec.stype == "default":
         memory_of(array)
     return array
 
 
 def cast(array: NDArray, dtype: object) -> NDArray:
     return array if array.dtype == dtype else array.astype(dtype)
+
+
+def added(first: NDArray, second: NDArray) -> NDArray:
+    return invoke(_ADD, [first, second])[0]
+
+
+def scaled(array: NDArray, factor: float) -> NDArray:
+    return invoke(Operator("_mul_scalar", {"scalar": factor}), [array])[0]
 
 
 class Stored(ABC):
@@ -87,9 +97,11 @@ class InMemory(Stored):
         if self.spec.stype != "default":
             return self.array[span.start : span.stop]
         whole, (before, _, _) = self._fold(span)
-        if before == 1:
+        if span.rows.is_view_of(self.spec):
             return reshaped(whole._slice(span.start, span.stop), span.of(self.spec.shape))
-        (part,) = invoke(Operator("slice_axis", {"axis": 1, "begin": span.start, "end": span.stop}), [whole])
+        (part,) = invoke(
+            Operator("slice_axis", {"axis": int(before > 1), "begin": span.start, "end": span.stop}), [whole]
+        )
         return reshaped(part, span.of(self.spec.shape))
 
     def write(self, part: NDArray, span: Span | None = None) -> None:
@@ -101,7 +113,8 @@ class InMemory(Stored):
         if shape[0] == 1:
             invoke(_COPY, [reshaped(part, shape[1:])], whole._slice(span.start, span.stop))
             return
-        part = cast(part, self.spec.dtype).as_in_context(whole.context)
+        # A new array in pinned memory would cost a call of the driver.
+        part = cast(part, self.spec.dtype).as_in_context(context_of(computing_device(self.spec.device)))
         where = {"begin": (0, span.start, 0), "end": (shape[0], span.stop, shape[2])}
         invoke(Operator("_slice_assign", where), [whole, reshaped(part, shape)], whole)
 
@@ -111,24 +124,22 @@ class InMemory(Stored):
         else:
             self.write(invoke(_ADD, [plain(cast(part, self.spec.dtype), self.spec), self.read(span)])[0], span)
 
-    def clear(self) -> None:
-        self.array, self._is_plain = zeros(self.spec), True
-
 
 class Filled(Stored):
     """One number everywhere, such as the gradient of a head. It takes no memory."""
 
-    def __init__(self, spec: Spec, number: float) -> None:
-        self.spec, self._number = spec, number
+    def __init__(self, spec: Spec, number: float, lane: Lane | None = None) -> None:
+        self.spec, self._number, self._lane = spec, number, lane
 
     def read(self, span: Span | None = None) -> NDArray:
-        shape = span.of(self.spec.shape) if span else self.spec.shape
-        attrs = {"shape": shape, "value": self._number, "ctx": self.spec.device, "dtype": self.spec.dtype.name}
-        return invoke(Operator("_full", attrs), [])[0]
+        spec = self.spec._replace(shape=span.of(self.spec.shape)) if span else self.spec
+        attrs = {"shape": spec.shape, "value": self._number, "ctx": spec.device, "dtype": spec.dtype.name}
+        target = self._lane.held_back(spec) if self._lane and spec.nbytes > TRIFLE else None
+        return invoke(Operator("_full", attrs), [], target)[0]
 
     def write(self, part: NDArray, span: Span | None = None) -> None:
         raise NotImplementedError
 
 
 class Borrowed(InMemory):
-    """An array of the script's, or some rows of another machine's, which must not be written to."""
+    """An array of the script's, or some rows of another executor's, which must not be written to."""

@@ -1,25 +1,31 @@
 """cuDNN's workspace for a convolution depends on the algorithm that it picks by timing, so a model can only guess it.
 
-A step that runs as written gets the figure from a trial. A planned step tells cuDNN what it may take.
+A step that runs eagerly gets the figure from a trial. A planned step tells cuDNN what it may take.
 """
 
 from __future__ import annotations
 
 import os
-from typing import Iterator
+from dataclasses import replace
+from typing import Dict, Iterator
 
 import mxnet as mx
 
 from ..devices import recovery
+from ..graph.kernels.backend import SLAB, Backend
 from ..graph.nodes import Node, Operator
-from ..graph.traits import is_tuned
-from ..internals import graphs, invoking, native
+from ..graph.traits import is_tuned, workspace
+from ..internals import calling, graphs, native
 from ..internals.arrays import context_of, zeros
 from ..planning.program import Program
 from ..planning.strategies import MicroBatches
 from ..sizes import MIB
 
+_WORKSPACE_SHARE, _LEAST_WORKSPACE = 1 / 8, 8 * MIB
 _COPIES_IN_A_TRIAL = 3  # of each input and output: itself, its gradient, and the one that cuDNN times on
+
+Limits = Dict[Node, Operator]
+"""The convolutions that a plan has confined, with their operators as they were."""
 
 
 def key_of(node: Node) -> str:
@@ -31,8 +37,8 @@ def trial_bytes(node: Node) -> int:
 
 
 def can_measure() -> bool:
-    """A trial frees workspaces, and while a SyncBatchNorm waits for its twins, nothing can wait for their users."""
-    return not recovery.record.is_meeting
+    """A trial frees workspaces, and while a SyncBatchNorm waits for its peers, nothing can wait for their users."""
+    return not recovery.record.is_in_collective
 
 
 def measure(node: Node, grad_req: str | None = "write") -> tuple[int, int]:
@@ -51,7 +57,7 @@ def measure(node: Node, grad_req: str | None = "write") -> tuple[int, int]:
         if grad_req:
             inputs = [graphs.as_variable(array, mx.nd.zeros_like(array), grad_req) for array in inputs]
         with (mx.autograd.record if grad_req else mx.autograd.pause)():
-            outputs = invoking.invoke(node.op, inputs)
+            outputs = calling.invoke(node.op, inputs)
         read()
         if grad_req:
             graphs.backward(outputs, [None], retain=False, train_mode=True)
@@ -60,17 +66,47 @@ def measure(node: Node, grad_req: str | None = "write") -> tuple[int, int]:
     return found[1], found[2]
 
 
+def _may_search(op: Operator) -> bool:
+    return op.get("cudnn_tune") != "off" and os.environ.get("MXNET_CUDNN_AUTOTUNE_DEFAULT") != "0"
+
+
 def _within(op: Operator, nbytes: int, searches: bool) -> Operator:
     """Convolution keeps to its limit in every mode but "limited_workspace", and Deconvolution in that one alone."""
-    is_wanted = op.get("cudnn_tune") != "off" and os.environ.get("MXNET_CUDNN_AUTOTUNE_DEFAULT") != "0"
-    mode = "limited_workspace" if op.name == "Deconvolution" else "fastest" if searches and is_wanted else "off"
+    mode = "limited_workspace" if op.name == "Deconvolution" else "fastest" if searches and _may_search(op) else "off"
     return op.with_attrs(workspace=max(1, min(nbytes // MIB, op.get("workspace", 1024))), cudnn_tune=mode)
 
 
-def _can_do_without_workspace(node: Node) -> bool:
-    """Where no algorithm keeps to the limit, MXNet fails for good. A failed allocation can at least be survived."""
+def _can_be_confined(node: Node) -> bool:
+    """Whether some algorithm is likely to do without a workspace, and MXNet can be told to take that."""
     is_plain = len(node.inputs[0].shape) <= 4 and (node.op.get("layout") or "NC").startswith("NC")
-    return is_plain and os.environ.get("MXNET_ENFORCE_DETERMINISM", "0").lower() in ("0", "false")
+    is_free = os.environ.get("MXNET_ENFORCE_DETERMINISM", "0").lower() in ("0", "false")
+    return is_tuned(node) and is_plain and is_free and (node.op.name != "Deconvolution" or _may_search(node.op))
+
+
+def _for_tensor_cores(node: Node) -> int:
+    """cuDNN reaches them from NCHW by converting the input, the weight and the output."""
+    return MIB + sum(value.nbytes for value in (*node.inputs[:2], node.outputs[0]))
+
+
+def confined(backend: Backend, room: int) -> Backend:
+    """A plan decides what cuDNN may take, and gives it no more than a share of the room."""
+    most = max(_LEAST_WORKSPACE, int(room * _WORKSPACE_SHARE))
+
+    def allowed(node: Node, is_backward: bool) -> int | None:
+        if not is_tuned(node):
+            return None
+        wanted = _for_tensor_cores(node) if node.inputs[0].spec.dtype.itemsize == 2 else MIB
+        return min(most, max(wanted, workspace(node, backend, is_backward)))
+
+    return replace(backend, measured_workspace=allowed) if backend.gpu else backend
+
+
+def widen(program: Program, spare: int) -> None:
+    """Adds to the program's workspace, so that float32 can reach the tensor cores too. Half the spare room stays."""
+    wanted = max((_for_tensor_cores(node) for node, _ in _convolutions(program)), default=0)
+    demand, size = program.demand, program.config.backend.allocated
+    if (wider := min(size(wanted), demand.workspace + spare // 2 - SLAB)) > demand.workspace:
+        program.demand = demand._replace(workspace=wider)
 
 
 def _convolutions(program: Program, is_usual: bool = True) -> Iterator[tuple[Node, bool]]:
@@ -83,20 +119,31 @@ def _convolutions(program: Program, is_usual: bool = True) -> Iterator[tuple[Nod
             yield from ((node, is_usual) for node in stage.nodes if is_tuned(node))
 
 
-def confine(program: Program, room: int) -> None:
+def confine(program: Program, room: int) -> Limits:
     """Holds the convolutions to the program's workspace. cuDNN searches now, while there is room for that."""
-    workspace, tried = program.demand.workspace, {}
+    most, tried, limits = program.demand.workspace, {}, {}
     for node, is_usual in _convolutions(program):
-        if not _can_do_without_workspace(node):
+        if not _can_be_confined(node) or node in limits:
             continue
-        op = node.op
-        node.op = _within(op, workspace, is_usual and can_measure() and trial_bytes(node) + workspace <= room)
+        op = limits[node] = node.op
+        node.op = _within(op, most, is_usual and can_measure() and trial_bytes(node) + most <= room)
         if node.op.get("cudnn_tune") == "off":
             continue
         if (key := key_of(node)) not in tried:
-            grad_req = ("add" if node.inputs[1] in program.setting.adding else "write") if program.graph.heads else None
+            weight, config = node.inputs[1], program.config
+            is_added = weight in config.adding and config.is_added_in_place(weight)
             try:
-                tried[key] = bool(measure(node, grad_req))
+                tried[key] = bool(measure(node, ("add" if is_added else "write") if program.graph.heads else None))
             except recovery.AllocationFailed:
                 tried[key] = False
-        node.op = _within(op, workspace, tried[key])
+        node.op = _within(op, most, tried[key])
+    return limits
+
+
+def lift(limits: Limits) -> bool:
+    """Gives the convolutions the script's own workspace back, and no search. False if they have it already."""
+    for node, op in limits.items():
+        node.op = _within(op, 1 << 62, searches=False)
+    was_limited = bool(limits)
+    limits.clear()
+    return was_limited

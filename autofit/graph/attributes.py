@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Any, Iterable, Iterator, Mapping
+from typing import Any, Hashable, Iterable, Iterator, Mapping
 
 _WORDS = {"true": True, "false": False, "none": None}
 _INTEGER = re.compile(r"[+-]?\d+L?")
@@ -42,10 +42,11 @@ def _parsed(text: str) -> Any:
 class Operator:
     """One of MXNet's operators under its registered name. MXNet is always given the text that the script gave."""
 
-    __slots__ = ("attrs", "name")
+    __slots__ = ("attrs", "name", "plan_key")
 
     def __init__(self, name: str, attrs: Mapping[str, Any] | None = None) -> None:
         self.name = name
+        self.plan_key: Hashable = None  # once `traits.plan_key` has worked it out
         self.attrs = {key: str(value) for key, value in (attrs or {}).items()}
 
     def __repr__(self) -> str:
@@ -91,6 +92,10 @@ class Operator:
         """With a reference in place of each of these numbers. A rewrite may copy it, but cannot compute with it."""
         references = {name: _OPEN + name for name in names if self.get(name) is not None}
         return self.with_attrs(**references) if references else self
+
+    @property
+    def is_open(self) -> bool:
+        return any(text.startswith(_OPEN) for text in self.attrs.values())
 
     def bound(self, traced: Operator) -> Operator:
         """With the numbers of the traced operator that it was made from."""

@@ -9,6 +9,7 @@ from typing import AbstractSet, Callable, Mapping, NamedTuple, Sequence
 
 from . import traits
 from .nodes import Node, Value, ancestors
+from .operators import record_of
 
 INFERRED = -1
 
@@ -64,6 +65,16 @@ class Graph:
     @cached_property
     def dropouts(self) -> list[Node]:
         return [node for node in self.nodes if traits.drops_out(node.op, node.training)]
+
+    @cached_property
+    def numbered(self) -> list[int]:
+        """The origins of the nodes that leave a number open."""
+        return list({node.origin for node in self.nodes if node.op.is_open})
+
+    @cached_property
+    def may_have_blocked_layouts(self) -> bool:
+        """Under MKLDNN, if its leaves are plain."""
+        return bool(self.done) or any(record_of(node.op).is_tuned for node in self.nodes)
 
     @cached_property
     def unrepeatable(self) -> set[Node]:

@@ -35,10 +35,11 @@ class Spec(NamedTuple):
 
 
 class Compiled(NamedTuple):
-    """The call of a hybridized block in which plain Gluon would run a node."""
+    """The call of a compiled graph in which a node runs."""
 
     number: int
     is_static: bool
+    own_bulk: int = 0  # for a plan's graph, the operators in each of the engine's tasks
 
 
 @dataclass(eq=False, repr=False)

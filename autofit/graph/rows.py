@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from typing import Callable, NamedTuple, Sequence
 
 from .nodes import Node, Operator, Shape, Spec
+
+_ALIGNMENT = 16  # bytes
 
 
 class Rows(NamedTuple):
@@ -19,6 +22,12 @@ class Rows(NamedTuple):
 
     def of_part(self, shape: Shape, size: int) -> Shape:
         return (*shape[: self.axis], shape[self.axis] // self.count * size, *shape[self.axis + 1 :])
+
+    def is_view_of(self, spec: Spec) -> bool:
+        """Whether a part can be a view of the whole. cuDNN does not say what it does with unaligned half precision."""
+        is_half_on_a_card = spec.dtype.itemsize == 2 and spec.device.startswith("gpu")
+        is_aligned = not (is_half_on_a_card and spec.dense_bytes // self.count % _ALIGNMENT)
+        return is_aligned and math.prod(spec.shape[: self.axis]) * self.outer == 1
 
 
 Resize = Callable[[Operator, Sequence[Shape], Sequence[Shape]], Operator]

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from typing import Hashable
 
 from .kernels.backend import Backend
 from .kernels.mkldnn import Primitive
 from .nodes import Node, Operator, Value
 from .operators import record_of
-from .operators.own import BACKWARD_TRAINS
+from .operators.own import BACKWARD_TRAINS, DIVIDEND
 from .operators.record import Effect, Saves
-
-_PRODUCTS_PER_ELEMENT_MOVED = 30  # elementwise operators wait for memory; matrix products do not
 
 # Effects
 
@@ -53,7 +50,7 @@ def is_live_batchnorm(op: Operator, training: bool) -> bool:
 
 
 def is_synchronised(op: Operator, training: bool) -> bool:
-    """Whether it waits for its twins on other devices."""
+    """Whether it waits for its peers on other devices."""
     return op.get("ndev", 1) > 1 and is_live_batchnorm(op, training)
 
 
@@ -71,6 +68,29 @@ def flowing_inputs(node: Node) -> list[int]:
     if not node.recording:
         return []
     return [at for at, value in enumerate(node.inputs) if value.requires_grad and passes_gradient(node.op, at)]
+
+
+def _is_differentiated_by_mkldnn(node: Node) -> bool:
+    return bool(primitive(node) and node.inputs[0].spec.device[:3] == "cpu" and flowing_inputs(node))
+
+
+def may_misread_blocks(node: Node) -> bool:
+    return record_of(node.op).misreads_blocks and _is_differentiated_by_mkldnn(node)
+
+
+def may_misread_a_view(node: Node) -> bool:
+    """In a plan, where a part of an array is a leaf, and may be a view."""
+    if not (record_of(node.op).misreads_views(node.op) and _is_differentiated_by_mkldnn(node)):
+        return False
+    return (source := node.inputs[0].node) is None or runs_as_view(source)
+
+
+def misreads_a_view(node: Node) -> bool:
+    """As the script has written it."""
+    source = node.inputs[0].node if may_misread_a_view(node) else None
+    while source is not None and source.is_view and source.outputs[0].shape == source.inputs[0].shape:
+        source = source.inputs[0].node
+    return source is not None and source.is_view
 
 
 def gradient_bytes(node: Node, position: int) -> int:
@@ -108,7 +128,9 @@ def without_numbers(op: Operator) -> Operator:
 
 def plan_key(op: Operator) -> Hashable:
     """All that a plan knows of it."""
-    return op.name, tuple(without_numbers(op).attrs.items())
+    if op.plan_key is None:
+        op.plan_key = op.name, tuple(without_numbers(op).attrs.items())
+    return op.plan_key
 
 
 def without_shape_input(node: Node) -> tuple[Operator, tuple[Value, ...]] | None:
@@ -142,7 +164,17 @@ def workspace(node: Node, backend: Backend, is_backward: bool) -> int:
     return rule(node, backend) if rule else 0
 
 
-def work(node: Node) -> float:
-    """Forward time, in multiplications. It only steers choices: no result depends on it."""
-    products, elements = record_of(node.op).products, sum(math.prod(value.shape) for value in node.outputs)
-    return (products(node) if products else 0) + _PRODUCTS_PER_ELEMENT_MOVED * elements
+def can_be_compiled(node: Node) -> bool:
+    """Whether it gives the same inside a plan's compiled graph, which has one device and dense arrays."""
+    record, op, values = record_of(node.op), node.op, (*node.inputs, *node.outputs)
+    if record.runs_alone or record.is_in_place or op.name == "_copyto" or {BACKWARD_TRAINS, DIVIDEND} & op.attrs.keys():
+        return False
+    device = node.outputs[0].spec.device
+    return (
+        effect(op, node.training) in (Effect.PURE, Effect.MASKS, Effect.DROPS_INSIDE)
+        and not (node.is_view and not node.outputs[0].shape)
+        and all(
+            each.spec.stype == "default" and each.spec.device == device and each.nbytes and not each.has_sparse_gradient
+            for each in values
+        )
+    )

@@ -51,7 +51,7 @@ def prepare(ctx: mx.Context) -> None:
     before = os.environ.get("MXNET_CPU_TEMP_COPY")
     os.environ["MXNET_CPU_TEMP_COPY"] = "1"
     try:
-        native.workspaces(ctx)
+        native.workspaces(ctx).use_one(True)  # `verify` may have used the thread first, and left it four
     finally:
         if before is None:
             del os.environ["MXNET_CPU_TEMP_COPY"]

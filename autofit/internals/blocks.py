@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import random
 import threading
 from typing import Any, Callable, ContextManager, Hashable, Iterable, Iterator
 
 import mxnet as mx
+import numpy as np
 from mxnet.gluon import Block, HybridBlock, Parameter
+from mxnet.gluon.block import _flatten, _regroup
 from mxnet.ndarray import CachedOp, NDArray
 
+from .invoking import infer_shapes, is_known
 from .patching import patched
 
 
@@ -107,6 +111,25 @@ def call_rerouted(call: Callable[..., Any], block: HybridBlock, args: Any, funct
     return call(_Rerouted(block, functools.partial(function, _Compiled(block), block._cached_graph[1])), *args)
 
 
+def call_uncompiled(block: HybridBlock, args: Any, function: Callable[[mx.sym.Symbol, list[NDArray]], Any]) -> Any:
+    """Calls a hybridized block with `function(symbol, arrays)` in place of its graph, which is never compiled.
+
+    Deferred parameters get their shapes here, since Gluon's own inference prints all shapes when they clash.
+    """
+    variables, symbol = block._get_graph(*args)
+    arrays = (each for each in _flatten(args, "input")[0] if each is not None)
+    given, params = {each.name: array for each, array in zip(variables, arrays)}, block.collect_params()
+    names = symbol.list_inputs()
+    if unknown := [name for name in names if name not in given and not is_known(params[name].shape)]:
+        known = {name: (given[name] if name in given else params[name]).shape for name in {*names} - {*unknown}}
+        of_arguments, _, of_states = infer_shapes(symbol, known)
+        shapes = dict(zip(symbol.list_arguments() + symbol.list_auxiliary_states(), of_arguments + of_states))
+        for name in unknown:
+            params[name].shape = shapes[name]
+    made = function(symbol, [given[name] if name in given else params[name].data() for name in names])
+    return _regroup(made if isinstance(made, list) else [made], block._out_format)
+
+
 def initialise_again_on(
     failure: type[Exception], tries: int, attempt: Callable[[], ContextManager[None]], finish: Any, param: Parameter
 ) -> None:
@@ -162,6 +185,26 @@ def without_initialisation_hooks(net: Block) -> Iterator[None]:
         for param in filter(_is_hooked, net.collect_params().values()):
             stack.enter_context(unhooked(param))
         yield
+
+
+@contextlib.contextmanager
+def restored(net: Block) -> Iterator[None]:
+    """Restores the blocks' attributes, their parameters' shapes, and the host's random streams."""
+    saved = {block: dict(vars(block)) for block in walk(net)}
+    containers = [(v, v.copy()) for before in saved.values() for v in before.values() if type(v) in (list, dict, set)]
+    params = [(param, param._var, param._shape) for param in net.collect_params().values()]
+    streams = random.getstate(), np.random.get_state()
+    try:
+        with mx.name.NameManager():  # a fresh one: the names of later blocks and symbols count on from the user's
+            yield
+    finally:
+        for container, contents in (*((vars(block), before) for block, before in saved.items()), *containers):
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)
+        for param, variable, shape in params:
+            param._var, param._shape = variable, shape
+        random.setstate(streams[0])
+        np.random.set_state(streams[1])
 
 
 class Initialisation:

@@ -28,3 +28,8 @@ _NOT_THE_POOLS_RETRY = "cudaMalloc failed: "  # the pools retry when memory is s
 
 def reports_no_memory(text: str) -> bool:
     return bool(_NO_MEMORY.search(text)) and _NOT_THE_POOLS_RETRY not in text
+
+
+def lacks_an_algorithm(text: str) -> bool:
+    """Whether cuDNN has none for a convolution within its workspace limit."""
+    return bool(re.search(r"Failed to (find|get) any [\w-]+ (de)?convolution algorithm", text))

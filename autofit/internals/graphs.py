@@ -57,6 +57,12 @@ def detached(array: NDArray) -> NDArray:
     return NDArray(copy)
 
 
+def gradient_of(variable: NDArray) -> NDArray:
+    """`variable.grad`, which may be sparse."""
+    check_call(_LIB.MXNDArrayGetGrad(variable.handle, ctypes.byref(gradient := NDArrayHandle())))
+    return _ndarray_cls(gradient)
+
+
 def _symbol(array: NDArray) -> mx.sym.Symbol | None:
     if not graph_node(array).address and knows_graph_nodes():
         return None

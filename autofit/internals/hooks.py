@@ -10,6 +10,7 @@ import ctypes
 import functools
 import inspect
 import sys
+import threading
 from typing import Any, Callable, ContextManager, Iterable, Iterator, Mapping, NamedTuple, Protocol, Sequence
 
 import mxnet as mx
@@ -42,7 +43,9 @@ _WRITERS = {
 }
 
 
+_WAITERS = [f"MXNDArray{name}" for name in ("WaitToRead", "WaitToWrite", "SyncCopyToCPU", "SyncCopyFromCPU", "Save")]
 _READERS = (
+    "MXInvokeCachedOpEx",
     *(f"MXNDArray{name}" for name in ("SyncCopyToCPU", "Save", "SaveRawBytes", "GetData", "ToDLPack")),
     *(f"MXNDArray{name}GradState" for name in ("Get", "Set")),
     *(f"MXKVStore{name}{ex}" for name in ("Push", "PushPull") for ex in ("", "Ex")),
@@ -200,6 +203,30 @@ def listening(listener: Listener) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def diverting(listener: Any) -> Iterator[None]:
+    """Hands this thread's calls to a listener that stands in for all arrays' memory. Other threads' calls pass."""
+    thread = threading.get_ident()
+
+    def divert(method: Original, original: Original, *args: Any, **options: Any) -> Any:
+        return method(original, *args, **options) if threading.get_ident() == thread else original(*args, **options)
+
+    patches = [
+        *((kind, "__call__", listener.call_block) for kind in _holders(Block, "__call__")),
+        *((kind, _COMPILED, listener.call_hybridized) for kind in _holders(HybridBlock, _COMPILED)),
+        (register, "_imperative_invoke", listener.invoke),
+        (Parameter, "_finish_deferred_init", listener.initialise),
+        *((Parameter, name, listener.data) for name in ("data", "row_sparse_data")),
+        *((kind, "__setitem__", listener.set_item) for kind in (NDArray, mx.np.ndarray)),
+        *((kind, "__repr__", listener.describe) for kind in (NDArray, mx.np.ndarray)),
+        (mx.np.ndarray, "__str__", listener.describe),
+    ]
+    with contextlib.ExitStack() as stack:
+        for owner, name, method in patches:
+            stack.enter_context(patched(owner, name, _through(functools.partial(divert, method))))
+        yield
+
+
 def is_horovod_loaded() -> bool:
     return _HOROVOD in sys.modules
 
@@ -234,10 +261,19 @@ def before_using_arrays(action: Callable[[Iterable[str] | None], None]) -> Itera
         (register, "_imperative_invoke", _after(invoking)),
         *((Parameter, name, _through(asking)) for name in ("grad", "list_grad", "zero_grad", "_init_grad")),
         *((_LIB, name, _after(lambda *_: action(None))) for name in {*_READERS, *_WRITERS} if hasattr(_LIB, name)),
+        *((_LIB, name, _after(lambda *_: action(()))) for name in set(_WAITERS).difference(_READERS, _WRITERS)),
     ]
     with contextlib.ExitStack() as stack:
         for patch in patches:
             stack.enter_context(patched(*patch))
+        yield
+
+
+@contextlib.contextmanager
+def before_waiting_for_an_array(action: Callable[[], None]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for name in _WAITERS:
+            stack.enter_context(patched(_LIB, name, _after(lambda *_: action())))
         yield
 
 

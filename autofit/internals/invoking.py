@@ -1,4 +1,4 @@
-"""Running one of MXNet's operators by name, past every patch, and inferring what it would give."""
+"""Running a traced node as the script's own call would have, and inferring what an operator would give."""
 
 from __future__ import annotations
 
@@ -9,9 +9,8 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 import mxnet as mx
 import numpy as np
-from mxnet.base import _LIB, c_str, check_call
+from mxnet.base import _LIB, check_call
 from mxnet.ndarray import NDArray
-from mxnet.ndarray._internal import _imperative_invoke
 from mxnet.ndarray.numpy import _internal as _npi
 from mxnet.symbol._internal import _symbol_creator
 
@@ -19,6 +18,7 @@ from ..graph.nodes import Operator, Shape, Spec
 from ..graph.operators import BODY, record_of
 from ..graph.operators.own import ALIAS
 from .arrays import reshaped, unallocated
+from .calling import LIST_FLAG, invoke, operator_handle
 from .graphs import symbol_json, twin
 
 
@@ -27,13 +27,6 @@ def operator_name(handle: int) -> str:
     name = ctypes.c_char_p()
     check_call(_LIB.MXSymbolGetAtomicSymbolName(ctypes.c_void_p(handle), ctypes.byref(name)))
     return (name.value or b"").decode()
-
-
-@functools.lru_cache(maxsize=None)
-def operator_handle(name: str) -> int:
-    handle = ctypes.c_void_p()
-    check_call(_LIB.NNGetOpHandle(c_str(name), ctypes.byref(handle)))
-    return handle.value or 0
 
 
 class _Signature(NamedTuple):
@@ -59,40 +52,34 @@ def placed(source: Operator, output: Spec) -> Operator:
     return source.with_attrs(ctx=output.device) if "ctx" in types else source
 
 
-_LIST_FLAG = (False,) * (mx.__version__ >= "1.7")  # `output_is_list`
-
-
-def invoke(op: Operator, inputs: Sequence[NDArray], out: Any = None) -> list[NDArray]:
-    """The operator's visible outputs, as classic NDArrays."""
-    attrs = op.attrs
-    made = _imperative_invoke(operator_handle(op.name), inputs, list(attrs), attrs.values(), out, False, *_LIST_FLAG)
-    return made if isinstance(made, list) else [made]
-
-
 def copy_into(source: NDArray, target: NDArray) -> NDArray:
     """As `copyto`, through the patches, but without asking for either's handle."""
     return (_npi.copyto if isinstance(source, mx.np.ndarray) else mx.nd._internal._copyto)(source, out=target)
+
+
+def with_input_count(op: Operator, count: int) -> Operator:
+    """As a graph needs it."""
+    counted = _signature(op.name).input_count
+    return Operator(op.name, {counted: count, **op.attrs}) if counted else op
 
 
 def symbol_of(op: Operator, input_count: int, is_open: bool = False) -> mx.sym.Symbol:
     """The operator on variables named "0", "1" and so on. If it `is_open`, MXNet names them."""
     with mx.AttrScope():
         variables = [mx.sym.var(str(at)) for at in range(0 if is_open else input_count)]
-    counted = _signature(op.name).input_count
-    attrs = {counted: str(input_count), **op.attrs} if counted else op.attrs
+    attrs = with_input_count(op, input_count).attrs
     keys, values = list(attrs), list(attrs.values())
-    return _symbol_creator(operator_handle(op.name), variables, None, keys, values, op.name, False, *_LIST_FLAG)
+    return _symbol_creator(operator_handle(op.name), variables, None, keys, values, op.name, False, *LIST_FLAG)
 
 
-def _is_known(shape: Shape | None) -> bool:
-    if mx.util.is_np_shape():
-        return shape is not None and all(size > 0 for size in shape)
-    return bool(shape) and all(size > 0 for size in shape or ())
+def is_known(shape: Shape | None) -> bool:
+    """Only under numpy's semantics is `()` a shape."""
+    return shape is not None and all(size > 0 for size in shape) and (bool(shape) or mx.is_np_shape())
 
 
-def infer_shapes(symbol: mx.sym.Symbol, shapes: Mapping[str, Shape]) -> list[Shape] | None:
-    """Of the outputs. Unlike `infer_shape_partial`, it prints nothing when they clash."""
-    return symbol._infer_shape_impl(True, **shapes)[1]
+def infer_shapes(symbol: mx.sym.Symbol, shapes: Mapping[str, Shape]) -> tuple[Any, Any, Any]:
+    """Of the arguments, outputs and states. Unlike `infer_shape_partial`, it prints nothing when they clash."""
+    return symbol._infer_shape_impl(True, **shapes)
 
 
 def infer_types(symbol: mx.sym.Symbol, dtypes: Mapping[str, np.dtype]) -> list[Any] | None:
@@ -104,12 +91,12 @@ def infer(symbol: mx.sym.Symbol, known: Mapping[str, tuple[Shape, np.dtype]]) ->
     names = symbol.list_inputs()
     if not known.keys() >= set(names):
         return None
-    shapes = infer_shapes(symbol, {name: known[name][0] for name in names})
+    _, shapes, _ = infer_shapes(symbol, {name: known[name][0] for name in names})
     try:
         dtypes = infer_types(symbol, {name: known[name][1] for name in names})
     except (mx.MXNetError, KeyError, TypeError):
         return None
-    if not shapes or not dtypes or not all(map(_is_known, shapes)) or any(dtype is None for dtype in dtypes):
+    if not shapes or not dtypes or not all(map(is_known, shapes)) or any(dtype is None for dtype in dtypes):
         return None
     return [(tuple(shape), np.dtype(dtype)) for shape, dtype in zip(shapes, dtypes)]
 

@@ -18,18 +18,21 @@ import threading
 import time
 import weakref
 from ctypes import CFUNCTYPE, POINTER, PYFUNCTYPE, c_int, c_size_t, c_void_p
-from typing import ClassVar, Iterable, Iterator, NamedTuple
+from typing import ClassVar, Iterator, NamedTuple
 
 import mxnet as mx
 from mxnet.base import _LIB, check_call
 
+from ..graph.nodes import Operator
 from . import layouts, storage
+from .calling import invoke
 from .interrupts import held, undoing
 from .layouts import Context, Handle, Resource, Workspace, knows_storage_ids, singleton, virtual
 
 GENERATOR_BYTES = 4_000_000  # mshadow::Random's buffer, one for each thread and device
 _ANY_STORAGE = -1
 _DO_NOTHING = ctypes.CDLL(None).getpid  # as a task for the engine
+_WORKERS = "MXNET_GPU_WORKER_NTHREADS"
 _GRAPH_ENTRY_OFFSET = layouts.GRAPH_ENTRY_OFFSET
 
 knows_graph_nodes = layouts.knows_graph_nodes
@@ -40,9 +43,6 @@ class Workspaces:
     """The scratch buffers that operators use in turn. Each thread has its own set for each kind of device."""
 
     def __init__(self, ctx: mx.Context) -> None:
-        from ..graph.nodes import Operator
-        from .invoking import invoke  # which needs this module
-
         with mx.autograd.pause():  # creates the set, where a failure is still an exception and no abort
             invoke(Operator("sum", {}), invoke(Operator("_zeros", {"shape": "(1,)", "ctx": str(ctx)}), []))
         self._on_gpu = ctx.device_type == "gpu"
@@ -145,7 +145,7 @@ def share_one_workspace(is_sharing: bool) -> bool:
 
 def release_workspaces() -> None:
     """Frees all workspaces, which otherwise never shrink. The engine must be idle, and no allocation have failed."""
-    if not _others_are_in_mxnet():
+    if not are_others_in_mxnet():
         for each in list(_all_workspaces):
             each.clear(free=True)
 
@@ -156,24 +156,24 @@ def forget_workspaces() -> None:
         each.clear(free=False)
 
 
-def _others_are_in_mxnet() -> bool:
+def are_others_in_mxnet(tries: int = 20) -> bool:
     package = os.path.dirname(mx.__file__)
-    for _ in range(20):
+    for left in reversed(range(tries)):
         frames = sys._current_frames()
         del frames[threading.get_ident()]
         if not any(frame.f_code.co_filename.startswith(package) for frame in frames.values()):
             return False
-        time.sleep(0.001)
+        time.sleep(0.001 * bool(left))
     return True
 
 
-def restart_engine() -> None:
+def restart_engine() -> bool:
     """Replaces the engine's threads, as MXNet does at every fork. The engine must be idle, with no error pending.
 
     With the threads go MKLDNN's caches and its half-submitted work, and CUDA's last error.
     """
-    if not layouts.knows_engine() or _others_are_in_mxnet():
-        return  # an operator pushed during the restart would be lost
+    if not layouts.knows_engine() or are_others_in_mxnet():
+        return False  # an operator pushed during the restart would be lost
     engine = singleton("Engine")
     # One C-level chain that never gives up the interpreter's lock, so that no Python thread can push meanwhile.
     chain: Iterator[object] = map(
@@ -188,6 +188,22 @@ def restart_engine() -> None:
         _LIB.cudaGetLastError()  # this thread has its own, and runs the kernels itself under NaiveEngine
     for ctx in list(_cards):
         _start_workers(ctx)
+    return True
+
+
+class _Workers:
+    is_one = False
+
+
+def use_one_worker_for_each_card() -> None:
+    """From now on, unless the user has chosen their number. The engine must be idle, with no error pending.
+
+    A worker frees a task's arrays after it has released the next task. With two, that one would find them still there.
+    MXNet reads the variable again at each fork, so it stays set, but not in the script's `os.environ`.
+    """
+    if not _Workers.is_one and _WORKERS not in os.environ:
+        os.putenv(_WORKERS, "1")
+        _Workers.is_one = restart_engine()
 
 
 def _start_workers(ctx: mx.Context) -> None:
@@ -199,22 +215,6 @@ def _start_workers(ctx: mx.Context) -> None:
         storage.empty_pool(ctx)
     where = Context(ctx.device_typeid, ctx.device_id)
     check_call(_LIB["MXEnginePushSync"](_DO_NOTHING, None, None, ctypes.byref(where), None, 0, None, 0, None, 0, None))
-
-
-def can_fence() -> bool:
-    return layouts.knows_engine() and knows_storage_ids()
-
-
-def fence(arrays: Iterable[mx.nd.NDArray], ctx: mx.Context | None = None) -> None:
-    """Later operators on any of these arrays wait for all earlier ones on all of them. It is a write of nothing.
-
-    It takes a turn on the threads of `ctx`, by default the host's.
-    """
-    ctx = ctx or mx.cpu()
-    handles = {storage_id(array.handle.value): array.handle for array in arrays}  # the engine refuses a variable twice
-    written = (c_void_p * len(handles))(*handles.values())
-    where = ctypes.byref(Context(ctx.device_typeid, ctx.device_id))
-    check_call(_LIB.MXEnginePushSyncND(_DO_NOTHING, None, None, where, None, 0, written, len(handles), None, 0, None))
 
 
 class GraphNode(NamedTuple):

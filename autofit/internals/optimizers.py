@@ -79,7 +79,7 @@ def trainer_bytes(trainer: Trainer, ctx: mx.Context, allocated: Callable[[int], 
     update = state_bytes(trainer._optimizer, [max(padded.values(), key=lambda each: each[0])])
     is_elsewhere = hasattr(updater_on(trainer, ctx), "put_away") or (store.updates and store.is_remote)
     total = 0 if is_elsewhere else state_bytes(trainer._optimizer, (merged if store.updates else padded).values())
-    # The books count a row-sparse weight's copy with the weight.
+    # The memory tracker counts a row-sparse weight's copy with the weight.
     dense = (size * np.dtype(dtype).itemsize for at, (size, dtype) in merged.items() if weights[at].stype == "default")
     total += stores.copies_where_merged(trainer) * sum(dense)
     updated = trainer._kv_initialized and (trainer._update_on_kvstore or trainer._updaters[0].states)
@@ -122,3 +122,43 @@ def create_states(missing: list[tuple[Any, int, NDArray]]) -> None:
     mx.nd.waitall()
     for updater, index, state in created:
         updater.states[index], updater.states_synced[index] = state, True
+
+
+def has_plain_update(trainer: Trainer) -> bool:
+    """Whether MXNet's own code updates dense weights on one card, and has done so before."""
+    kind, updater = type(trainer), trainer._updaters[0]
+    return (
+        trainer._kv_initialized
+        and trainer._kvstore is None
+        and [ctx.device_type for ctx in trainer._contexts] == ["gpu"]
+        and (kind._update, kind._allreduce_grads) == (Trainer._update, Trainer._allreduce_grads)
+        and type(updater) is mx.optimizer.Updater
+        and type(updater.optimizer).__module__.startswith("mxnet.")
+        and not (trainer._contains_sparse_grad or trainer._contains_sparse_weight)
+        and all(updater.states_synced.get(at) for at, param in enumerate(trainer._params) if param.grad_req != "null")
+        and bool(updater.states)
+    )
+
+
+def arrays_of_update(trainer: Trainer) -> tuple[list[NDArray], list[NDArray]]:
+    """Those that a plain update reads, and those that it writes."""
+    trained = [param for param in trainer._params if param.grad_req != "null"]
+    states = _arrays_in(list(trainer._updaters[0].states.values()))
+    return [param._grad[0] for param in trained], [*(param._data[0] for param in trained), *states]
+
+
+def saved_counts(trainer: Trainer) -> Callable[[], None]:
+    """The result puts back what an update changes in Python: its counts of steps, and its schedule."""
+    optimizer = trainer._optimizer
+    owners: list[Any] = [optimizer, *[optimizer.lr_scheduler] * hasattr(optimizer.lr_scheduler, "__dict__")]
+    saved = [
+        (each, dict(each))
+        for each in (*(owner.__dict__ for owner in owners), *optimizer._all_index_update_counts.values())
+    ]
+
+    def restore() -> None:
+        for own, before in saved:
+            own.clear()
+            own.update(before)
+
+    return restore

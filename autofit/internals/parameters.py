@@ -14,6 +14,11 @@ def home_of(params: Sequence[Parameter]) -> mx.Context | None:
     return next((param.list_ctx()[0] for param in params if param._data is not None or param._deferred_init), None)
 
 
+def is_numpy_style(param: Parameter) -> bool:
+    """Whether its array is one of `mxnet.numpy`, or would be if it were made now."""
+    return bool(mx.is_np_array() if param._data is None else isinstance(param._data[0], mx.np.ndarray))
+
+
 @contextlib.contextmanager
 def filled_with_zeros(params: Sequence[Parameter], ctx: mx.Context) -> Iterator[None]:
     """Gives values, for a while, to those on which `initialize` has not been called. Zeros draw no random numbers."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Callable, ContextManager, Iterator
+from typing import Any, Callable, Iterator
 
 from mxnet.gluon import Trainer
 
@@ -12,14 +12,13 @@ from .patching import patched
 
 
 @contextlib.contextmanager
-def surrounding_updates(around: Callable[[Trainer, float], ContextManager[None]]) -> Iterator[None]:
-    """Runs each `step` and `update` inside `around(trainer, batch_size)`."""
+def surrounding_updates(around: Callable[[Trainer, float, Callable[[], None]], None]) -> Iterator[None]:
+    """Each `step` and `update` becomes `around(trainer, batch_size, original)`."""
 
     def wrap(original: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(original)
         def update(trainer: Trainer, batch_size: float, *args: Any, **kwargs: Any) -> None:
-            with around(trainer, batch_size):
-                original(trainer, batch_size, *args, **kwargs)
+            around(trainer, batch_size, functools.partial(original, trainer, batch_size, *args, **kwargs))
 
         return update
 

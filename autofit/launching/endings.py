@@ -13,8 +13,8 @@ from typing import Any
 from .. import session
 from ..devices import recovery
 from ..errors import AutofitError, DoesNotFitError
+from ..history import notes
 from ..internals import hooks
-from ..planning import notes
 from . import say
 from .summary import summary
 

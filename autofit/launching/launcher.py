@@ -12,8 +12,8 @@ import tempfile
 from pathlib import Path
 from typing import Any, Mapping, NamedTuple, Sequence
 
-from ..planning import notes
-from ..planning.notes import Notes
+from ..history import notes
+from ..history.notes import Notes
 from . import say
 from .processes import Child
 

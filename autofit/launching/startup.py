@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, Callable
 
-from ..planning import notes
+from ..history import notes
 from . import say
 
 

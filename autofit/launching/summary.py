@@ -10,10 +10,10 @@ _MOST_PLANS = 8
 
 def summary(session: Session) -> list[str]:
     """Empty if nothing has been planned."""
-    reporter = session.context.reporter
+    reporter = session.runtime.reporter
     if reporter.fullest is None:
         return []
-    limit = session.context.books.defaults.memory_limit
+    limit = session.runtime.tracker.defaults.memory_limit
     budget = reporter.fullest.budget
     bound = f"a limit of {format_size(limit)}" if budget == limit else f"a budget of {format_size(budget)}"
     kind, peak = ("measured", session.measured_peak) if session.measured_peak else ("expected", reporter.fullest.peak)

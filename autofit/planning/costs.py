@@ -1,48 +1,59 @@
-"""Time, in multiplications. It only ranks plans and words a warning: no result depends on it."""
+"""How long steps take, in seconds. It only ranks plans and words a warning: no result depends on it."""
 
 from __future__ import annotations
 
-from typing import Mapping, Sequence
+from typing import Sequence
 
 from ..graph.graph import Graph
-from ..graph.kernels.backend import SLAB
 from ..graph.memory import Backend
-from ..graph.nodes import Node
-from ..graph.operators import record_of
-from ..graph.traits import work
+from ..graph.memory.allocation import BULK
+from . import timing
 from .program import Action, Program, Step
+from .segments import Segment
 
-_BACKWARD = 2  # times forward
 _PASSES = {Action.FORWARD: (1, 0), Action.RECORD: (1, 0), Action.BACKWARD: (0, 1), Action.REPLAY: (1, 1)}
-# By whether it is a GPU. A core does some 30 multiplications in a nanosecond, and a card 3,000; starting an operator
-# takes 40 microseconds, a file takes a byte in a nanosecond, and PCIe ten.
-_FOR_EACH_OPERATOR = {False: 1.2e6, True: 1.2e8}
-_FOR_EACH_BYTE_MOVED = {False: 30, True: 300}
-_FOR_EACH_BYTE_OF_WEIGHTS = 5
-_FOR_EACH_SLAB_REFILLED = 1.5e9  # cudaFree and cudaMalloc, half a millisecond
 
 
-def _forward(nodes: Sequence[Node], backend: Backend) -> float:
-    weights = sum(value.nbytes for node in nodes for value in node.inputs if value.name)
-    starts = len(nodes) + sum(more(node) for node in nodes if backend.gpu and (more := record_of(node.op).launches))
-    return sum(map(work, nodes)) + starts * _FOR_EACH_OPERATOR[backend.gpu] + weights * _FOR_EACH_BYTE_OF_WEIGHTS
+def _speeds(backend: Backend) -> timing.Speeds:
+    return timing.CARD if backend.gpu else timing.CORE
 
 
-def of_step(step: Step, backend: Backend) -> float:
+def of_step(step: Step, segments: Sequence[Segment], backend: Backend) -> tuple[float, float]:
+    """The device's seconds, and those of the script's thread."""
     forward, backward = _PASSES[step.action]
-    return (forward + _BACKWARD * backward) * _forward(step.stage.nodes, backend)
+    device, host, task = 0.0, timing.HOST_STEP * (forward + backward), _speeds(backend).task
+    for segment in segments:
+        passes = forward, backward * segment.is_recorded
+        for node in segment.nodes:
+            there, back = timing.seconds(node)
+            device += passes[0] * there + passes[1] * back + sum(passes) * task * bool(there) / (segment.bulk or 1)
+        host += sum(passes) * (timing.HOST_OPERATOR + timing.HOST_COMPILED_OPERATOR * len(segment.nodes))
+    return device, host
+
+
+def together(device: float, host: float, backend: Backend) -> float:
+    """A card works while the script's thread queues more. A CPU's cores are shared with that thread."""
+    return max(device, host) if backend.gpu else device + host
+
+
+def of_program(program: Program) -> float:
+    return together(program.demand.cost, program.demand.host, program.config.backend)
 
 
 def of_moving(nbytes: int, backend: Backend) -> float:
-    return nbytes * _FOR_EACH_BYTE_MOVED[backend.gpu]
+    return nbytes / _speeds(backend).transfers
 
 
-def of_refilling(program: Program, blocks: Mapping[int, int]) -> float:
-    """Of a pool that is too small, and is emptied about twice for each part. Small blocks share the driver's slabs."""
-    slabs = sum(count * min(1, size / SLAB) for size, count in blocks.items())
-    return 2 * max(len(stage.sizes or "1") for stage in program.stages) * slabs * _FOR_EACH_SLAB_REFILLED
+def of_adding(nbytes: int, backend: Backend) -> float:
+    """To a sum, which is read and written."""
+    return 2 * nbytes / _speeds(backend).traffic
 
 
 def of_plain_gluon(graph: Graph, backend: Backend) -> float:
-    differentiated = [node for node in graph.nodes if not graph.differentiated.isdisjoint(node.outputs)]
-    return _forward(graph.nodes, backend) + _BACKWARD * _forward(differentiated, backend)
+    device, operators = 0.0, 0
+    for node in graph.nodes:
+        there, back = timing.seconds(node)
+        is_differentiated = not graph.differentiated.isdisjoint(node.outputs)
+        device, operators = device + there + back * is_differentiated, operators + 1 + is_differentiated
+    host = 2 * timing.HOST_STEP + operators * timing.HOST_COMPILED_OPERATOR
+    return together(device + operators * _speeds(backend).task / BULK, host, backend)

@@ -22,6 +22,13 @@ def part_sizes(rows: int, most_parts: int) -> list[int]:
     return sizes[::-1]
 
 
+def sizes_in_multiples(rows: int, most: int, multiple: int) -> tuple[int, ...]:
+    """Nearly equal ones, none over `most`. Only the last may be no multiple."""
+    tiles = -(-rows // multiple)
+    *first, _ = (multiple * size for size in equal_sizes(tiles, -(-tiles // (most // multiple))))
+    return (*first, rows - sum(first))
+
+
 def fixed_sizes(rows: int, size: int) -> tuple[int, ...]:
     full, rest = divmod(rows, size)
     return (size,) * full + (rest,) * bool(rest)

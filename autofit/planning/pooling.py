@@ -8,22 +8,27 @@ in each step, and then asks for them anew.
 from __future__ import annotations
 
 import collections
-from typing import Iterable
+import functools
+import operator
+from typing import Counter, Iterable, Iterator
 
 from ..graph.nodes import Value
-from .program import Action, Program, Setting, Stage
+from .program import Action, Configuration, Program, Stage
+from .scheduling import is_spilled
 
-_RACES = 1.15  # the engine's threads do not keep one order, and each new overlap adds a block for good
-
-
-def sizes_of(values: Iterable[Value], setting: Setting) -> collections.Counter[int]:
-    return collections.Counter(setting.backend.allocated(value.nbytes) for value in values)
+_RACES = 1.03  # the engine frees some arrays late, and each new overlap adds a block for good
+Blocks = Counter[int]  # how many there are of each size
 
 
-def blocks_of(program: Program) -> collections.Counter[int]:
-    graph, setting = program.graph, program.setting
-    most: collections.Counter[int] = collections.Counter()
-    alive: collections.Counter[int] = collections.Counter()  # of the next three together
+def sizes_of(values: Iterable[Value], config: Configuration) -> collections.Counter[int]:
+    return collections.Counter(config.backend.allocated(value.nbytes) for value in values)
+
+
+def _by_step(program: Program) -> Iterator[tuple[Blocks, Blocks]]:
+    """The arrays that are alive before each step, and the most during it."""
+    graph, config = program.graph, program.config
+    beside = () if config.is_of_a_part else config.beside_buffers()
+    alive = collections.Counter(map(config.backend.allocated, beside))  # and the next three
     stored: set[Value] = set()
     gradients: set[Value] = set()
     held: dict[Stage, collections.Counter[int]] = {}
@@ -35,26 +40,52 @@ def blocks_of(program: Program) -> collections.Counter[int]:
         group -= gone
         for values, change in (new, 1), (gone, -1):
             for value in values:
-                alive[setting.backend.allocated(value.nbytes)] += change
+                alive[config.backend.allocated(value.nbytes)] += change
 
     for step in program.steps:
-        own = step.stage.blocks(step, graph, setting)
+        own = step.stage.blocks(step, graph, config)
+        before = +alive
         alive.subtract(held.pop(step.stage, ()))
-        arriving = set(step.variables if step.differentiates else ()) - graph.direct - setting.offloaded
+        arriving = set(step.variables if step.differentiates else ()) - graph.direct
+        arriving = {value for value in arriving if not is_spilled(value, config, program.parted)}
         # A stage that runs whole counts the gradients that it makes, and one in parts only their parts.
         move(gradients, arriving if step.stage.sizes else (), ())
         during = alive.copy()
         during.update(own)
-        during.update(sizes_of(step.fetches_ahead, setting))
-        most |= during
+        during.update(sizes_of(step.fetches_ahead, config))
+        yield before, during | before
         if step.action is Action.RECORD:
-            held[step.stage] = own - sizes_of(step.makes, setting)
+            held[step.stage] = own - sizes_of(step.makes, config)
             alive.update(held[step.stage])
-        move(stored, set(step.makes) - setting.offloaded, step.releases)
+        move(stored, set(step.makes) - config.offloaded, step.releases)
         move(gradients, arriving, step.heads if step.differentiates else ())
-    return most
 
 
-def pooled_need(program: Program, blocks: collections.Counter[int]) -> int:
-    arrays = int(_RACES * sum(size * count for size, count in blocks.items()))
-    return arrays + program.demand.workspace + program.demand.cached
+def blocks_of(program: Program) -> Blocks:
+    return functools.reduce(operator.or_, (during for _, during in _by_step(program)), collections.Counter())
+
+
+def pooled_bytes(blocks: Blocks) -> int:
+    return int(_RACES * sum([size * count for size, count in blocks.items()]))
+
+
+def pooled_need(program: Program) -> int:
+    """The room in which the pool is never emptied."""
+    return pooled_bytes(blocks_of(program)) + program.demand.workspace + program.demand.cached
+
+
+def driver_calls(program: Program, room: int) -> int:
+    """How often a steady step calls cudaMalloc or cudaFree."""
+    steps, room = list(_by_step(program)), room - program.demand.workspace - program.demand.cached
+    pool: Blocks = collections.Counter()
+    for _ in range(2):  # the second time is a steady step's
+        calls = 0
+        for step, (before, during) in zip(program.steps, steps):
+            if pooled_bytes(pool | during) <= room:
+                calls += sum((during - pool).values())
+                pool |= during
+            else:
+                own = sum((during - before).values())
+                again = 2 * len(step.stage.sizes or "1") * own if pooled_bytes(during) > room else 0  # in each part
+                calls, pool = calls + sum((pool - before).values()) + own + again, during.copy()
+    return calls

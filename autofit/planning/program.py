@@ -9,15 +9,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import (
-    TYPE_CHECKING,
     AbstractSet,
     Any,
     Callable,
     Hashable,
-    Iterator,
     Mapping,
     NamedTuple,
-    Protocol,
     Sequence,
     TypeVar,
 )
@@ -26,9 +23,7 @@ from ..graph import traits
 from ..graph.graph import Graph, device_of
 from ..graph.memory import Backend
 from ..graph.nodes import Node, Value, inputs_of
-
-if TYPE_CHECKING:
-    from .strategies import Part
+from ..graph.operators.own import MOMENTS
 
 MOST_ELEMENTS = 2**31 - 2  # in one array, for MXNet's wheels
 _T = TypeVar("_T")
@@ -50,7 +45,9 @@ class Step:
     variables: Sequence[Value] = ()  # the inputs that get one
     zeros: Sequence[Value] = ()  # inputs that do not exist yet, and whose values the gradient does not depend on
     releases: list[Value] = field(default_factory=list)
-    fetches_ahead: Sequence[Value] = ()  # offloaded values that the next step reads whole
+    hands_on: Sequence[Value] = ()  # offloaded values that it leaves on the device for the next step, or fetches for it
+    downloads_go_on: bool = False  # during the next step
+    recorded_by: Step | None = None  # for a backward pass from what is held
     is_first: bool = False  # no earlier step has run these nodes
     is_last: bool = True  # no later one will
 
@@ -60,11 +57,16 @@ class Step:
         return [each for each in reads if each not in self.zeros] if self.zeros else reads
 
     @property
+    def fetches_ahead(self) -> list[Value]:
+        """Those of `hands_on` that take memory beside the step's own."""
+        return [value for value in self.hands_on if value not in self.makes and value not in self.reads]
+
+    @property
     def differentiates(self) -> bool:
         return self.action in (Action.BACKWARD, Action.REPLAY)
 
     def on(self, device: str, stage: Stage, graph: Graph) -> Step:
-        """For the books of one device, given the stage's share. What other devices read gets a gradient from them."""
+        """For the memory of one device, given the stage's share. What other devices read gets a gradient from them."""
 
         def here(values: Sequence[Value]) -> list[Value]:
             return [value for value in values if value.spec.device == device]
@@ -72,8 +74,9 @@ class Step:
         abroad = [node for node in self.stage.nodes if device_of(node) != device] if self.heads else []
         own = set(stage.nodes)
         sent = [value for value in inputs_of(abroad) if value.node in own and value in graph.differentiated]
-        names = "makes", "variables", "zeros", "releases", "fetches_ahead"
+        names = "makes", "variables", "zeros", "releases", "hands_on"
         lists: dict[str, Any] = {name: here(getattr(self, name)) for name in names}
+        lists["recorded_by"] = self.recorded_by and self.recorded_by.on(device, stage, graph)
         return replace(self, stage=stage, heads=list(dict.fromkeys((*here(self.heads), *sent))), **lists)
 
     @cached_property
@@ -92,14 +95,31 @@ class Step:
         return found
 
     @cached_property
-    def order(self) -> list[tuple[Node, list[Value]]]:
-        """The nodes that run, each with the values that are not needed after it."""
+    def nodes(self) -> list[Node]:
+        """The nodes that run. A later run leaves out those that were there only for their effects."""
         needed, found = {*self.makes, *self.heads}, []
         for node in reversed(self.stage.nodes):
             if self.is_first or not needed.isdisjoint(node.outputs):
-                found.append((node, list({*node.inputs, *node.outputs} - needed)))
+                found.append(node)
                 needed.update(node.inputs)
         return found[::-1]
+
+    def lets_go(self, backend: Backend) -> bool:
+        """Whether its backward pass starts only once it is all queued, and so frees each gradient when done."""
+        return backend.can_gate and self.differentiates and not self.zeros and self._never_waits
+
+    @cached_property
+    def _never_waits(self) -> bool:
+        return all(traits.can_be_compiled(node) or traits.runs_as_view(node) for node in self.nodes)
+
+    @cached_property
+    def dropouts(self) -> list[Node]:
+        return [node for node in self.nodes if traits.drops_out(node.op, node.training)]
+
+
+def is_widened(leaf: Value) -> bool:
+    """Whether the terms of its gradient are summed in float32."""
+    return leaf.spec.dtype.itemsize == 2 and not leaf.has_sparse_gradient
 
 
 class Demand(NamedTuple):
@@ -109,7 +129,8 @@ class Demand(NamedTuple):
     held: int = 0  # until the stage's backward pass
     workspace: int = 0
     caches: Mapping[Hashable, int] = {}
-    cost: float = 0.0  # time, in multiplications
+    cost: float = 0.0  # the device's seconds
+    host: float = 0.0  # the seconds of the script's thread
     moved: int = 0  # bytes, to and from the host or the disk
 
     @property
@@ -122,39 +143,48 @@ class Demand(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Setting:
+class Configuration:
     """What all stages of a program share."""
 
     backend: Backend
     offloaded: AbstractSet[Value] = frozenset()
     adding: AbstractSet[Value] = frozenset()  # leaves whose buffers hold something that counts already
     by_hand: AbstractSet[int | None] = frozenset()  # the origins of leaves that MXNet cannot be left to add to
+    compiles: bool = True  # operators that run one by one are slower, and free their arrays sooner
+    is_of_a_part: bool = False
+    has_blocked_layouts: bool = False  # MKLDNN's, in which it keeps the results of convolutions
+    # These two are faster, and take more memory.
+    bulk_scale: int = 1  # on the share of a graph's arrays that one task of the engine holds
+    sums_at_once: bool = False  # all gradients that are summed by hand have a buffer for the term, and one addition
     # The plans that a search tries have most of their stages in common. It empties this when it is over.
     memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+
+    def is_added_in_place(self, leaf: Value) -> bool:
+        """Whether MXNet's operators add to its buffer, if it is among `adding`."""
+        return leaf.origin not in self.by_hand and not is_widened(leaf)
+
+    def is_behind_a_view(self, leaf: Value) -> bool:
+        """Whether its terms are written afresh, and added by a view's backward pass."""
+        return leaf.origin in self.by_hand and not self.has_a_term_buffer(leaf)
+
+    def has_a_term_buffer(self, leaf: Value) -> bool:
+        is_plain = not (leaf.has_sparse_gradient or is_widened(leaf))
+        return self.sums_at_once and is_plain and leaf.origin in self.by_hand and leaf in self.adding
+
+    def beside_buffers(self) -> list[int]:
+        """The bytes of each array that a sum keeps beside its parameter's own buffer."""
+        widened = (2 * leaf.nbytes for leaf in self.adding if is_widened(leaf))
+        return [*widened, *(leaf.nbytes for leaf in self.adding if self.has_a_term_buffer(leaf))]
+
+    @property
+    def manner(self) -> Hashable:
+        return self.compiles, self.bulk_scale, self.sums_at_once, self.has_blocked_layouts
 
     def recall(self, key: Hashable, work_out: Callable[[], _T]) -> _T:
         """The key must hold all that the answer depends on."""
         if (found := self.memo.get(key)) is None:
             found = self.memo[key] = work_out()
         return found
-
-
-class Machine(Protocol):
-    """What stages run on. `execution` has the real one."""
-
-    def forward(self, step: Step) -> Any:
-        """Runs the stage's nodes and stores what the step makes. Returns what `backward` needs."""
-
-    def forward_once(self, step: Step) -> Any:
-        """The same for a node whose first run is its only one."""
-
-    def backward(self, step: Step, recording: Any) -> None: ...
-
-    def hold(self, stage: Stage, recording: Any) -> None: ...
-
-    def held(self, stage: Stage) -> Any: ...
-
-    def run_part(self, step: Step, part: Part, start: int, next_size: int) -> Iterator[Any]: ...
 
 
 class Stage(ABC):
@@ -176,19 +206,15 @@ class Stage(ABC):
         return stage
 
     @abstractmethod
-    def demand(self, step: Step, graph: Graph, setting: Setting) -> Demand: ...
+    def demand(self, step: Step, graph: Graph, config: Configuration) -> Demand: ...
 
-    def least_demand(self, step: Step, setting: Setting) -> Demand:
+    def least_demand(self, step: Step, graph: Graph, config: Configuration) -> Demand:
         """Never more than `demand`, and known at once."""
         return Demand()
 
     @abstractmethod
-    def blocks(self, step: Step, graph: Graph, setting: Setting) -> collections.Counter[int]:
+    def blocks(self, step: Step, graph: Graph, config: Configuration) -> collections.Counter[int]:
         """The most arrays of each size that the step has at one time, beside those that are stored whole."""
-
-    @abstractmethod
-    def run(self, step: Step, machine: Machine) -> Iterator[Any]:
-        """Yields whenever queued work must finish before more is queued: None for all, or what `run_part` gives."""
 
     @abstractmethod
     def describe(self) -> str: ...
@@ -208,15 +234,26 @@ class Program:
     graph: Graph
     stages: Sequence[Stage]
     steps: Sequence[Step]
-    setting: Setting  # with all leaves that it adds to
+    config: Configuration  # with all leaves that it adds to
     demand: Demand
     spilled: int = 0  # the most that is offloaded at one time
-    is_layer_by_layer: bool = False
-    splits_batchnorm: bool = False
+
+    @cached_property
+    def is_layer_by_layer(self) -> bool:
+        return any(node.op.name == MOMENTS for node in self.graph.nodes)
+
+    @cached_property
+    def splits_batchnorm(self) -> bool:
+        cut = (node for stage in self.stages if stage.sizes for node in stage.nodes)
+        return any(traits.is_live_batchnorm(node.op, node.training) for node in cut)
 
     @property
     def need(self) -> int:
         return self.demand.need
+
+    @cached_property
+    def parted(self) -> set[Node]:
+        return {node for stage in self.stages if stage.sizes for node in stage.nodes}
 
     @property
     def recomputes(self) -> bool:

@@ -9,14 +9,14 @@ from __future__ import annotations
 import collections
 from dataclasses import replace
 from functools import cached_property
-from typing import AbstractSet, Hashable, Iterator, NamedTuple, Sequence
+from typing import AbstractSet, Any, Hashable, Iterable, Iterator, NamedTuple, Sequence
 
 from ..graph import traits
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value
 from ..graph.operators import record_of
 from . import costs
-from .program import Action, Demand, Program, Setting, Stage, Step
+from .program import Action, Configuration, Demand, Program, Stage, Step
 
 _MASK_BITS = 32  # a kept mask has one bit for each float
 
@@ -88,7 +88,10 @@ def _steps(graph: Graph, stages: Sequence[Stage]) -> list[Step]:
         last = step(tail, Action.REPLAY, but=sums)
         steps.append(last if last.variables else replace(last, action=Action.FORWARD, heads=()))
         differentiated = [stage for stage in differentiated if stage not in summed]
-    steps += [step(stage, Action.BACKWARD if stage in held else Action.REPLAY) for stage in reversed(differentiated)]
+    recordings = {each.stage: each for each in steps if each.action is Action.RECORD}
+    for stage in reversed(differentiated):
+        steps.append(step(stage, Action.BACKWARD if stage in held else Action.REPLAY))
+        steps[-1].recorded_by = recordings.get(stage)
     late = [stage for stage in stages if stage not in ran]
     asked = {*graph.targets, *graph.extras}
     late_wanted = [
@@ -114,13 +117,15 @@ def _mark_last_uses(graph: Graph, steps: Sequence[Step]) -> None:
             ran.add(step.stage)
 
 
-def _mark_fetches(steps: Sequence[Step], setting: Setting) -> None:
-    """A card copies the next checkpoint back while it works on this one."""
-    for step, following in zip(steps, steps[1:]) if setting.backend.gpu else ():
-        if step.differentiates and not step.stage.sizes and not following.stage.sizes:
-            step.fetches_ahead = [
-                each for each in following.reads if each in setting.offloaded and each not in step.makes
-            ]
+def _mark_transfers(steps: Sequence[Step], config: Configuration, fetching: AbstractSet[int]) -> None:
+    """An offloaded value stays on the device while whole steps go on reading it. Those in `fetching` bring the rest."""
+    for at, (step, following) in enumerate(zip(steps, steps[1:]) if config.offloaded else ()):
+        if not (step.stage.sizes or following.stage.sizes):
+            own = {*step.makes, *step.reads}
+            wanted = [each for each in following.reads if each in config.offloaded]
+            step.hands_on = [each for each in wanted if each in own or at in fetching]
+            leaving = {each for each in step.makes if each in config.offloaded}
+            step.downloads_go_on = config.backend.gpu and not step.differentiates and leaving.issubset(wanted)
 
 
 def gradient_bytes(leaf: Value, graph: Graph) -> int:
@@ -128,9 +133,9 @@ def gradient_bytes(leaf: Value, graph: Graph) -> int:
     return min(leaf.nbytes, sum(traits.gradient_bytes(node, at) for node, at in graph.readers.get(leaf, ())))
 
 
-def is_spilled(gradient_of: Value, setting: Setting, parted: AbstractSet[Node]) -> bool:
+def is_spilled(gradient_of: Value, config: Configuration, parted: AbstractSet[Node]) -> bool:
     """Whether a gradient is offloaded with its value. A stage that runs whole needs it whole at once anyway."""
-    return gradient_of in setting.offloaded and gradient_of.node in parted
+    return gradient_of in config.offloaded and gradient_of.node in parted
 
 
 def _steps_on(device: str, graph: Graph, steps: Sequence[Step]) -> list[Step]:
@@ -145,37 +150,40 @@ class Draft:
     often shows that, and otherwise one of the largest steps does.
     """
 
-    def __init__(self, graph: Graph, stages: Sequence[Stage], setting: Setting) -> None:
+    def __init__(
+        self, graph: Graph, stages: Sequence[Stage], config: Configuration, fetching: AbstractSet[int] = frozenset()
+    ) -> None:
+        """`fetching` numbers the steps during which a card fetches what the next one reads."""
         self._graph, self._stages, self.steps = graph, stages, _steps(graph, stages)
         _mark_last_uses(graph, self.steps)
-        _mark_fetches(self.steps, setting)
+        _mark_transfers(self.steps, config, fetching)
         self._uses: collections.Counter[Value] = collections.Counter()
         for step in self.steps:
             for value in step.variables if step.differentiates else ():
                 self._uses[value] += len(step.stage.sizes or "1")
         adding = {value for value, count in self._uses.items() if count > 1 and value in graph.direct}
-        self._setting = replace(setting, adding=adding.union(setting.adding))
-        self._ledger = _ledger(graph, self.steps, self._setting, self._uses)
+        has_blocks = config.has_blocked_layouts or (config.backend.mkldnn and graph.may_have_blocked_layouts)
+        self._config = replace(config, adding=adding.union(config.adding), has_blocked_layouts=has_blocks)
+        self._ledger = _ledger(graph, self.steps, self._config, self._uses)
         self._demands: dict[Step, Demand] = {}
         self.floor, self._floors = 0, self._rising_floors()  # it needs at least this
-        self.is_layer_by_layer = self.splits_batchnorm = False
 
     def _demand(self, step: Step) -> Demand:
         if step not in self._demands:
-            self._demands[step] = step.stage.demand(step, self._graph, self._setting)
+            self._demands[step] = step.stage.demand(step, self._graph, self._config)
         return self._demands[step]
 
     def _rising_floors(self) -> Iterator[int]:
         """The last is the need. The ledger is of all devices together, so it is no floor for the fullest of several."""
         steps, ledger = self.steps, self._ledger
         if len(self._graph.busy_devices) == 1:
-            demands = [step.stage.least_demand(step, self._setting) for step in steps]
-            yield _add_up(steps, demands, ledger, self._setting).need
+            demands = [step.stage.least_demand(step, self._graph, self._config) for step in steps]
+            yield _add_up(steps, demands, ledger, self._config).need
             waiting, count = sorted(range(len(steps)), key=lambda at: -ledger.stored[at] - _bulk(steps[at])), 1
             while len(waiting) > count:
                 for at in waiting[:count]:
                     demands[at] = self._demand(steps[at])
-                yield _add_up(steps, demands, ledger, self._setting).need
+                yield _add_up(steps, demands, ledger, self._config).need
                 waiting, count = waiting[count:], 2 * count
         yield self.program.need
 
@@ -192,18 +200,32 @@ class Draft:
 
     @cached_property
     def program(self) -> Program:
-        graph, setting = self._graph, self._setting
-        demand = _add_up(self.steps, list(map(self._demand, self.steps)), self._ledger, setting)
+        graph, config = self._graph, self._config
+        demand = _add_up(self.steps, list(map(self._demand, self.steps)), self._ledger, config)
         if len(graph.busy_devices) > 1:
             fullest = max(map(self._demand_on, graph.busy_devices), key=lambda each: each.need)
-            demand = fullest._replace(cost=demand.cost, moved=demand.moved)
-        marks = self.is_layer_by_layer, self.splits_batchnorm
-        return Program(graph, self._stages, self.steps, setting, demand, self._ledger.spilled, *marks)
+            demand = fullest._replace(cost=demand.cost, host=demand.host, moved=demand.moved)
+        return Program(graph, self._stages, self.steps, config, demand, self._ledger.spilled)
+
+    def spare_and_own(self, room: int) -> list[tuple[int, int]]:
+        """For each step, the bytes of the room that it leaves, and those that it takes beside what is stored."""
+        demands, program = list(map(self._demand, self.steps)), self.program
+        for_arrays = room - (program.need - program.demand.peak)
+        return [(for_arrays - peak, own.peak) for peak, own in zip(_peaks(self.steps, demands, self._ledger), demands)]
+
+    def fetching_ahead(self, room: int) -> Draft:
+        """The same, but whole steps fetch what the next one reads, where there is room for that."""
+        size, away, fetching = self._config.backend.allocated, self._config.offloaded, set()
+        for at, (step, following, (spare, _)) in enumerate(zip(self.steps, self.steps[1:], self.spare_and_own(room))):
+            wanted = [value for value in following.reads if value in away and value not in step.hands_on]
+            if 0 < sum(size(value.nbytes) for value in wanted) <= spare:
+                fetching.add(at)
+        return Draft(self._graph, self._stages, self._config, fetching) if fetching else self
 
     def _demand_on(self, device: str) -> Demand:
-        graph, setting, steps = self._graph, self._setting, _steps_on(device, self._graph, self.steps)
-        demands = [step.stage.demand(step, graph, setting) for step in steps]
-        return _add_up(steps, demands, _ledger(graph, steps, setting, self._uses), setting)
+        graph, config, steps = self._graph, self._config, _steps_on(device, self._graph, self.steps)
+        demands = [step.stage.demand(step, graph, config) for step in steps]
+        return _add_up(steps, demands, _ledger(graph, steps, config, self._uses), config)
 
 
 def leanest(drafts: Sequence[Draft]) -> Draft:
@@ -219,14 +241,14 @@ def _bulk(step: Step) -> int:
     return (saved + 2 * max(sizes, default=0)) // len(step.stage.sizes or "1")
 
 
-def schedule(graph: Graph, stages: Sequence[Stage], setting: Setting) -> Program:
-    return Draft(graph, stages, setting).program
+def schedule(graph: Graph, stages: Sequence[Stage], config: Configuration) -> Program:
+    return Draft(graph, stages, config).program
 
 
-def rescheduled(program: Program, by_hand: AbstractSet[int | None]) -> Program:
-    """The same stages, once the check has said what is summed by hand."""
-    again = schedule(program.graph, program.stages, replace(program.setting, by_hand=by_hand))
-    return replace(again, is_layer_by_layer=program.is_layer_by_layer, splits_batchnorm=program.splits_batchnorm)
+def rescheduled(program: Program, **changes: Any) -> Program:
+    """The same stages, with those changes to the configuration."""
+    fetching = {at for at, step in enumerate(program.steps) if step.fetches_ahead}
+    return Draft(program.graph, program.stages, replace(program.config, **changes), fetching).program
 
 
 class _Ledger(NamedTuple):
@@ -237,8 +259,8 @@ class _Ledger(NamedTuple):
     spilled: int  # the most that is offloaded at one time
 
 
-def _ledger(graph: Graph, steps: Sequence[Step], setting: Setting, uses: collections.Counter[Value]) -> _Ledger:
-    size = setting.backend.allocated
+def _ledger(graph: Graph, steps: Sequence[Step], config: Configuration, uses: collections.Counter[Value]) -> _Ledger:
+    size = config.backend.allocated
     parted = {node for step in steps if step.stage.sizes for node in step.stage.nodes}
     repeated = {node for step in steps if not step.is_last for node in step.stage.nodes}
     live = sum(
@@ -248,6 +270,7 @@ def _ledger(graph: Graph, steps: Sequence[Step], setting: Setting, uses: collect
     )
     sparse = [n for each in uses if each in graph.direct and (n := gradient_bytes(each, graph)) < each.nbytes]
     live += sum(sparse) + max(sparse, default=0)  # their running sums, and the next of one
+    live += 0 if config.is_of_a_part else sum(map(size, config.beside_buffers()))
     away = spilled = 0
     during = []
     stored: set[Value] = set()
@@ -259,7 +282,7 @@ def _ledger(graph: Graph, steps: Sequence[Step], setting: Setting, uses: collect
                 continue
             # Sums of several half-precision gradients are made in float32.
             nbytes = size(value.nbytes * (2 if value.spec.dtype.itemsize == 2 and uses[value] > 1 else 1))
-            is_new, is_away = value not in gradients, is_spilled(value, setting, parted)
+            is_new, is_away = value not in gradients, is_spilled(value, config, parted)
             passing += nbytes * (not step.stage.sizes and (is_away or not is_new))
             if is_new:
                 gradients[value] = nbytes
@@ -267,30 +290,60 @@ def _ledger(graph: Graph, steps: Sequence[Step], setting: Setting, uses: collect
         ones = [head for head in step.heads if head not in gradients] if step.differentiates else []
         passing += sum(size(head.nbytes) for head in ones if not step.stage.sizes)
         during.append(live + passing)
-        made = sum(size(value.nbytes) for value in step.makes if value in setting.offloaded)
+        made = sum(size(value.nbytes) for value in step.makes if value in config.offloaded)
         live += sum(size(value.nbytes) for value in step.makes) - made
         away += made
         spilled = max(spilled, away)
         stored.update(step.makes)
         for value in stored.intersection(step.releases):
-            is_away = value in setting.offloaded
+            is_away = value in config.offloaded
             live, away = live - size(value.nbytes) * (not is_away), away - size(value.nbytes) * is_away
         for value in step.heads if step.differentiates and not step.zeros else ():
-            nbytes, is_away = gradients.pop(value, 0), is_spilled(value, setting, parted)
+            nbytes, is_away = gradients.pop(value, 0), is_spilled(value, config, parted)
             live, away = live - nbytes * (not is_away), away - nbytes * is_away
     return _Ledger(during, live, spilled)
 
 
-def _add_up(steps: Sequence[Step], demands: Sequence[Demand], ledger: _Ledger, setting: Setting) -> Demand:
-    peak = live = 0
+def _peaks(steps: Sequence[Step], demands: Sequence[Demand], ledger: _Ledger) -> Iterator[int]:
+    """The bytes of arrays during each step, and at last those that are left."""
+    live = 0
     held: dict[Stage, int] = {}
-    caches: dict[Hashable, int] = {}
     for step, found, stored in zip(steps, demands, ledger.stored):
-        peak = max(peak, stored + live + found.peak)
+        yield stored + live + found.peak
         live += found.held - (held.get(step.stage, 0) if step.differentiates else 0)
         held[step.stage] = found.held
+    yield ledger.left + live
+
+
+def _with_transfers(steps: Sequence[Step], demands: Sequence[Demand], config: Configuration) -> tuple[float, int]:
+    """The device's seconds, and the bytes that are moved. A step in parts has counted its own."""
+    seconds, moved, leaving = 0.0, 0, 0
+    at_hand: Sequence[Value] = ()
+
+    def away(values: Iterable[Value]) -> int:
+        return sum(value.nbytes for value in values if value in config.offloaded)
+
+    for step, found in zip(steps, demands):
+        fetched = ahead = sent = 0
+        if config.offloaded and not step.stage.sizes:
+            fetched, ahead = away(value for value in step.reads if value not in at_hand), away(step.fetches_ahead)
+            sent = away(step.makes)
+        seconds += costs.of_moving(fetched + sent * (not step.downloads_go_on), config.backend)
+        seconds += max(found.cost, costs.of_moving(max(ahead, leaving), config.backend))
+        moved, leaving, at_hand = (
+            moved + found.moved + fetched + ahead + sent,
+            sent * step.downloads_go_on,
+            step.hands_on,
+        )
+    return seconds, moved
+
+
+def _add_up(steps: Sequence[Step], demands: Sequence[Demand], ledger: _Ledger, config: Configuration) -> Demand:
+    *peaks, left = _peaks(steps, demands, ledger)
+    caches: dict[Hashable, int] = {}
+    for found in demands:
         for key, nbytes in found.caches.items():
             caches[key] = max(nbytes, caches.get(key, 0))
-    workspace, moved = max((each.workspace for each in demands), default=0), sum(each.moved for each in demands)
-    cost = sum(each.cost for each in demands) + costs.of_moving(moved, setting.backend)
-    return Demand(peak, ledger.left + live, workspace, caches, cost, moved)
+    workspace, host = max((each.workspace for each in demands), default=0), sum(each.host for each in demands)
+    seconds, moved = _with_transfers(steps, demands, config)
+    return Demand(max([0, *peaks]), left, workspace, caches, seconds, host, moved)

@@ -12,8 +12,9 @@ from ..errors import SplitError
 from ..graph import traits
 from ..graph.nodes import Value
 from ..graph.operators import record_of
+from ..graph.operators.own import MOMENTS
 from .program import Action, Program
-from .strategies import MicroBatches, Once
+from .strategies import MicroBatches, NotReplayable
 
 
 def validate(program: Program, room: int | None, may_split_batchnorm: bool = False) -> None:
@@ -30,6 +31,9 @@ def _faults(program: Program, room: int | None, may_split_batchnorm: bool) -> It
         yield from _of_values(each)
         yield from _of_gradients(each)
     yield from _of_effects(program)
+    for node in program.graph.nodes:
+        if node.op.name == MOMENTS and node not in program.parted:
+            yield f"no gradient passes through the statistics of {node.label}"
     for stage in program.stages:
         if isinstance(stage, MicroBatches):
             yield from _of_parts(stage, program, may_split_batchnorm)
@@ -60,7 +64,7 @@ def _of_values(program: Program) -> Iterator[str]:
     for value in (*graph.targets, *graph.extras):
         if value.node and value not in stored:
             yield f"{value} is asked for, and not kept"
-    if theirs := next((value for value in (*made, *program.setting.offloaded) if value.node is None), None):
+    if theirs := next((value for value in (*made, *program.config.offloaded) if value.node is None), None):
         yield f"the script's array {theirs} is written to"
 
 
@@ -87,7 +91,7 @@ def _runs(program: Program) -> collections.Counter[int]:
     for step in program.steps:
         if isinstance(stage := step.stage, MicroBatches):
             found += _runs(stage.parts[step, max(stage.sizes)].program)
-        elif step.action is not Action.BACKWARD and not isinstance(stage, Once):  # which keeps its first run
+        elif step.action is not Action.BACKWARD and not isinstance(stage, NotReplayable):  # which keeps its first run
             found.update(node.origin for node in stage.nodes if program.graph.runs_once(node))
     return found
 

@@ -8,11 +8,11 @@ import sys
 import traceback
 from pathlib import Path
 
-from .. import __version__
 from ..devices import device_of, nvidia
 from ..errors import UsageError
 from ..installation import require_mxnet
 from ..sizes import format_size
+from ..version import __version__
 from .runner import DEVICE, Verdict
 
 

@@ -13,13 +13,13 @@ from ..graph.traits import flowing_inputs
 
 
 class Synchronised:
-    """One for a graph, so that twins share each device's moments."""
+    """One for a graph, so that peers share each device's moments."""
 
     def __init__(self) -> None:
         self._moments: dict[Value, list[Value]] = {}
 
     def nodes_for(self, node: Node, inputs: Sequence[Value]) -> list[Node]:
-        """The twins' data follow the node's own five inputs."""
+        """The peers' data follow the node's own five inputs."""
         x, gamma, beta, _, _, *others = inputs
         channels, made = gamma.spec, []
 

@@ -1,4 +1,4 @@
-"""A backward pass: MXNet's own where forward has run as written, and otherwise a plan's."""
+"""A backward pass: MXNet's own where forward has run eagerly, and otherwise a plan's."""
 
 from __future__ import annotations
 
@@ -13,14 +13,15 @@ from ..devices import recovery
 from ..devices.recovery import AllocationFailed
 from ..errors import SplitError
 from ..execution import batchnorm
-from ..graph.nodes import Operator
+from ..internals import graphs
 from ..internals.arrays import computing_device
 from ..internals.hooks import BackwardRequest
-from ..tracing.tape import Call, State, Tensor, calls_behind
-from ..tracing.templates import expand, facts_of
+from ..tracing.expansion import expand, facts_of
+from ..tracing.tape import Call, State, Tape, Tensor, calls_behind
 from ..tracing.writes import protect, protect_all_state, protect_gradients
 from . import explanations
 from .delivery import clear
+from .in_flight import Pass, are_the_only_readers, flying
 from .rollback import saved_statistics
 from .runner import Runner
 from .work import Backward
@@ -28,31 +29,32 @@ from .work import Backward
 _FREED_LATE = 8  # arrays
 
 
-def run(runner: Runner, backward: Backward) -> None:
+def run(runner: Runner, backward: Backward, may_fly: bool) -> Pass[None]:
+    """Only if it `may_fly` can it yield, and leave its wait for later."""
     request, heads = backward.request, backward.heads
     protect_gradients(runner.tape, backward.leaves, backward.leaves_the_tape)
     if all(head.is_leaf for head in heads):
         runner.planned.refuse_if_tripped(heads)
-        if not runner.as_written.flush(own_only=True):  # a prediction must not see the statistics that this pass moves
-            runner.take_back()
+        if not runner.eager.flush(own_only=True):  # a prediction must not see the statistics that this pass moves
+            runner.roll_back()
         return _left_to_mxnet(runner, request, heads)
     if request.create_graph:
         return _with_a_graph(runner, request, heads)
     threads = {call.thread for call in backward.calls}
     is_own = threading.current_thread() is not threading.main_thread() and threads == {threading.get_ident()}
-    fits = not any(head.is_planned for head in heads) and runner.as_written.flush(heads, is_final=True, own_only=is_own)
-    meetings = runner.meetings.of(backward.calls)
-    if not fits and any(meeting.has_begun_backward for meeting in meetings):
-        runner.as_written.force(heads)
+    fits = not any(head.is_planned for head in heads) and runner.eager.flush(heads, is_final=True, own_only=is_own)
+    collectives = runner.collectives.of(backward.calls)
+    if not fits and any(collective.has_begun_backward for collective in collectives):
+        runner.eager.force(heads)
         fits = True
-    if fits and not runner.meetings.early:
-        for meeting in meetings:
-            meeting.has_begun_backward = True
-        if _as_written(runner, backward):
+    if fits and not runner.collectives.early:
+        for collective in collectives:
+            collective.has_begun_backward = True
+        if (yield from _eagerly(runner, backward, may_fly and not collectives)):
             return None
-    if (together := runner.meetings.for_all_devices(backward)) is not None:
-        runner.take_back()
-        runner.planned.run(backward=together)
+    if (together := runner.collectives.for_all_devices(backward)) is not None:
+        runner.roll_back()
+        yield from runner.planned.backward(together, may_fly and not collectives and not fits)
     return None
 
 
@@ -63,46 +65,54 @@ def _left_to_mxnet(runner: Runner, request: BackwardRequest, heads: Sequence[Ten
     recovery.wait()
 
 
-def _as_written(runner: Runner, backward: Backward) -> bool:
+def _eagerly(runner: Runner, backward: Backward, may_fly: bool) -> Pass[bool]:
     """False if it has failed and can be redone."""
     tape, request, heads = runner.tape, backward.request, backward.heads
     can_be_redone, restore = backward.can_be_redone, None
-    statistics = [
-        call.inputs[at]
-        for call in backward.calls
-        for at in facts_of(call).statistics
-        if not batchnorm.moves_in_forward(Operator("BatchNorm"), call.specs[0].device)
-    ]
+    on_cpu = (call for call in backward.calls if not batchnorm.has_cudnn(call.specs[0].device))
+    statistics = [call.inputs[at] for call in on_cpu for at in facts_of(call).statistics]
     if not can_be_redone and not runner.succeeds():
         return False
     runner.planned.refuse_if_tripped(backward.leaves)
     arrays = [head.array for head in heads]
     try:
-        with recovery.attempt():
-            protect_all_state(tape) if backward.leaves_the_tape else protect(tape, statistics)
+        with recovery.attempt(waits=False):
+            protect_all_state(tape) if backward.leaves_the_tape else protect(tape, statistics, statistics)
             restore = saved_statistics(statistics)
             request.run(arrays, request.head_grads)
+        if may_fly and not (tape.pending or _other_graphs(tape, backward)) and are_the_only_readers(tape, tape.run):
+            made = [each.data for call in tape.run for each in call.living_outputs if each.data is not None]
+            made += [graphs.gradient_of(tensor.array) for tensor in backward.leaves]
+            made += [call.inputs[at].array for call in tape.run for at in facts_of(call).statistics]
+            yield from flying(heads[0].spec.device, made)
+        with recovery.attempt():
+            pass
     except mx.MXNetError as error:
         error.__traceback__ = None
-        del arrays
+        arrays = made = []
         if restore is not None:
             restore()
-        runner.step_back() if isinstance(error, AllocationFailed) else runner.take_back()
+        runner.step_back() if isinstance(error, AllocationFailed) else runner.roll_back()
         if not can_be_redone:
             raise
         return False
     if not request.retain:
         clear(backward.calls)
-    others = [call for call in tape.run if call.recording and any(each.in_graph for each in call.living_outputs)]
     if request.retain:
         runner.commit()
     else:
-        tape.commit(backward.calls if others else tape.run)
+        tape.commit(backward.calls if _other_graphs(tape, backward) else tape.run)
     return True
 
 
+def _other_graphs(tape: Tape, backward: Backward) -> bool:
+    """Whether calls have run whose own backward pass is still to come."""
+    others = (call for call in set(tape.run).difference(backward.calls) if call.recording)
+    return any(tensor.in_graph for call in others for tensor in call.living_outputs)
+
+
 def _can_run_again(call: Call) -> bool:
-    """As written, with the result that a plan has given."""
+    """Eagerly, with the result that a plan has given."""
     is_kept = any(each.mask or each.result or each.has_moved_statistics or each.reads_ahead for each in expand(call))
     return not is_kept and not any(each.rewritten is not None or each.is_overwritten for each in call.inputs)
 
@@ -124,21 +134,21 @@ def _with_a_graph(runner: Runner, request: BackwardRequest, heads: Sequence[Tens
     for tensor in planned:
         runner.compute(tensor)
     tape.pending, tape.is_mixed = pending, False
-    fits = runner.as_written.flush(heads) or runner.as_written.force(heads)
+    fits = runner.eager.flush(heads) or runner.eager.force(heads)
     if not (_claim_room_for_a_graph(runner, calls_behind(heads, lambda each: each.in_graph)) and fits):
-        runner.context.reporter.warn("create_graph", explanations.GRAPH_OF_A_GRADIENT)
+        runner.runtime.reporter.warn("create_graph", explanations.GRAPH_OF_A_GRADIENT)
     tape.commit(tape.run)
     _left_to_mxnet(runner, request, heads)
 
 
 def _claim_room_for_a_graph(runner: Runner, calls: Sequence[Call]) -> bool:
     """Until the step's last backward pass. False if a budget lacks it."""
-    books, fits = runner.context.books, True
+    tracker, fits = runner.runtime.tracker, True
     sizes: dict[str, list[int]] = collections.defaultdict(list)
     for each in (each for call in calls for each in expand(call) if not each.is_view):
         sizes[computing_device(each.specs[0].device)] += [spec.nbytes for spec in each.specs]
     for device, its_sizes in sizes.items():
         # Each value and its gradient are kept, and the second pass frees nothing within a bulk of operators.
-        books.account(device).committed += 2 * sum(its_sizes) + sum(sorted(its_sizes)[-_FREED_LATE:])
-        fits &= books.budget(device).free >= 0
+        tracker.account(device).committed += 2 * sum(its_sizes) + sum(sorted(its_sizes)[-_FREED_LATE:])
+        fits &= tracker.budget(device).free >= 0
     return fits

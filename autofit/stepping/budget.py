@@ -24,7 +24,7 @@ _GROWTH_BEFORE_COLLECTING = 1 / 16  # of the budget
 MARGIN_SHARE = {False: 0.03, True: 0.01}  # of the room, for the model's error; by whether it is a GPU
 
 
-class Standing(NamedTuple):
+class Persistent(NamedTuple):
     """What stays from step to step."""
 
     parameters: int
@@ -44,28 +44,32 @@ class Standing(NamedTuple):
 
 
 class Budget(NamedTuple):
+    """The bytes of one device, and what has a claim on them before a step."""
+
     total: int
     limit: int | None
     capacity: int  # what the device can give
-    reserve: int  # on top of that, for a step that runs as written
-    standing: Standing
+    reserve: int  # on top of that, for a step that runs eagerly
+    persistent: Persistent
     inputs: int
     held: int  # earlier results, and graphs that wait for backward
     fixed_margin: int
     margin_share: float
+    unforeseen: int = 0  # what measured steps have taken beyond their need
+    ceiling: int | None = None  # on a step's need, after a failed allocation or a process's death
 
     @property
     def incidental(self) -> int:
         """What can cause a warning, but never a refusal."""
-        return self.standing.other_nets + self.held
+        return self.persistent.other_nets + self.held
 
     @property
     def taken(self) -> int:
-        return self.standing.trained + self.inputs + self.incidental
+        return self.persistent.trained + self.inputs + self.incidental
 
     @property
     def present(self) -> int:
-        return self.taken - self.standing.not_yet
+        return self.taken - self.persistent.not_yet
 
     @property
     def free(self) -> int:
@@ -75,6 +79,12 @@ class Budget(NamedTuple):
     def room(self) -> int:
         """What is free, less the margin for error."""
         return int(self.free * (1 - self.margin_share))
+
+    @property
+    def allowed(self) -> int:
+        """The most that a step may need: the room, less what overruns, failures and deaths have taught."""
+        room = self.room - self.unforeseen
+        return room if self.ceiling is None else min(room, self.ceiling)
 
     @property
     def is_the_devices(self) -> bool:
@@ -88,12 +98,14 @@ class Budget(NamedTuple):
         return int(self.taken + self.fixed_margin + need / (1 - 2 * self.margin_share)) + native.GENERATOR_BYTES // 4
 
 
-class Books:
+class MemoryTracker:
+    """Counts what the script keeps on each device, and makes budgets from that."""
+
     def __init__(self, tape: Tape, coverage: Coverage) -> None:
         self._tape, self._coverage, self._fittings = tape, coverage, coverage.fittings
         self.defaults = Options()  # for blocks that no Trainer has named
         self.accounts: dict[str, Account] = {}
-        self._standings: dict[str, Standing] = {}
+        self._persistent: dict[str, Persistent] = {}
         self._after_collecting: dict[str, int] = {}  # what stood on each device then
         self._noted: weakref.WeakSet[Block] = weakref.WeakSet()
         self._counted: tuple[int, int] | None = None
@@ -119,10 +131,10 @@ class Books:
     def recount(self) -> None:
         self._counted = None
 
-    def standing(self, device: str) -> Standing:
+    def persistent(self, device: str) -> Persistent:
         if self._counted != (counted := (len(self._tape.params), len(self._fittings()))):
-            self._counted, self._standings = counted, {}
-        if device not in self._standings:
+            self._counted, self._persistent = counted, {}
+        if device not in self._persistent:
             account = self.account(device)
             found, bound = self._count(account), self.limit(device) or account.known_capacity or math.inf
             least = self._after_collecting.get(device, found.total)
@@ -132,10 +144,10 @@ class Books:
                 found = self._count(account)
                 least = found.total
             self._after_collecting[device] = min(found.total, least)
-            self._standings[device] = found
-        return self._standings[device]
+            self._persistent[device] = found
+        return self._persistent[device]
 
-    def _count(self, account: Account) -> Standing:
+    def _count(self, account: Account) -> Persistent:
         fittings, ctx = self._fittings(), account.ctx
         own = {param for fitting in fittings for param in fitting.net.collect_params().values()}
         trainers = {trainer for fitting in fittings for trainer in fitting.trainers}
@@ -156,7 +168,7 @@ class Books:
         others = set(self._tape.params) - own
         not_yet, update = sum(each.later for each in states), max((each.update for each in states), default=0)
         optimizer = sum(each.now for each in states) + not_yet
-        return Standing(size(own, 0), size(own, 1), optimizer, not_yet, update, size(others, 0) + size(others, 1))
+        return Persistent(size(own, 0), size(own, 1), optimizer, not_yet, update, size(others, 0) + size(others, 1))
 
     def limit(self, device: str, own: int | None = None) -> int | None:
         ctx, limits = self.account(device).ctx, [self.defaults.memory_limit]
@@ -186,10 +198,12 @@ class Books:
         return read, sum(sizes.values())
 
     def budget(self, device: str, inputs: Iterable[Tensor] = (), own_limit: int | None = None, more: int = 0) -> Budget:
-        account, standing, limit = self.account(device), self.standing(device), self.limit(device, own_limit)
+        account, persistent, limit = self.account(device), self.persistent(device), self.limit(device, own_limit)
         read, held = self._stored(account, inputs)
         share = MARGIN_SHARE[account.backend.gpu]
-        budget = Budget(0, limit, 0, account.device.reserve, standing, read, held + account.committed + more, 0, share)
+        budget = Budget(
+            0, limit, 0, account.device.reserve, persistent, read, held + account.committed + more, 0, share
+        )
         capacity = min(account.capacity(budget.present), account.granted or 1 << 62)
         total = min(capacity, limit or capacity)
         # A limit covers MXNet's random generator, which the device's own figures have counted already.

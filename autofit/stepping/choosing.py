@@ -3,136 +3,106 @@
 from __future__ import annotations
 
 import collections
-from dataclasses import dataclass, replace
-from typing import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Hashable, Iterator
 
 from ..devices.accounts import Account, Need
 from ..execution import workspaces
 from ..execution.check import Status
-from ..graph import traits
 from ..graph.graph import Graph
-from ..graph.memory import Backend
-from ..graph.nodes import Node
-from ..graph.recipes import TRIFLE
 from ..internals.arrays import computing_device
 from ..internals.storage import without_collecting
+from ..planning.drafting import is_live
 from ..planning.plan import Plan
-from ..planning.planner import Planner, Request, is_live
-from ..planning.program import Program, Setting
+from ..planning.planner import Planner, upgraded
+from ..planning.pooling import pooled_need
+from ..planning.program import Configuration, Program, is_widened
+from ..planning.request import Request
 from ..planning.scheduling import rescheduled, schedule
 from ..planning.strategies import Whole
 from ..planning.validation import validate
 from ..sizes import MIB
 from ..splitting.assignment import assign_rows
 from ..splitting.rewrites import simplified
-from ..tracing.snapshots import Snapshot, signature
+from ..tracing.snapshots import Snapshot
 from . import explanations
 from .budget import Budget
-from .context import Context, Memory
+from .decisions import CompiledPlan, Decision
+from .runtime import Runtime
 from .work import Work
 
 _MOST_CHOICES = 128
 _NOTABLY_MORE = 1.1  # room, for which a plan is made anew
 _HOPELESS = 1.1  # times the room
 _EASING = 0.1  # of the budget
-_WORKSPACE_SHARE = 1 / 8
-_LEAST_WORKSPACE = 8 * MIB
 _NOTABLY_SLOW = 2  # times plain Gluon's step
 
 
-@dataclass(eq=False)
-class Choice:
-    """A program for one group of devices, and what was known when it was chosen."""
-
-    program: Program
-    room: int
-    circumstances: object
-    plans: dict[int, Plan]  # by the invocation's number
-    warnings: Sequence[tuple[str, str]]
-    is_fixed: bool
-    has_run: bool = False
-
-    def suits(self, room: int, circumstances: object) -> bool:
-        most = max(self.room, 0) * _NOTABLY_MORE + MIB
-        return self.circumstances == circumstances and min(self.program.need, self.room) <= room <= most
-
-
-@dataclass
-class Share:
-    """One group of devices' part in a step."""
-
-    choice: Choice
-    devices: Sequence[str]
-    budget: Budget
-    memory: Memory
-
-    @property
-    def need(self) -> Need:
-        demand = self.choice.program.demand
-        return Need(self.choice, demand.peak, demand.workspace, demand.cached)
+def _suits(choice: CompiledPlan, room: int, circumstances: object) -> bool:
+    most = max(choice.room, 0) * _NOTABLY_MORE + MIB
+    return choice.circumstances == circumstances and min(choice.program.need, choice.room) <= room <= most
 
 
 class Chooser:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._choices: collections.OrderedDict[Hashable, Choice] = collections.OrderedDict()
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._choices: collections.OrderedDict[Hashable, CompiledPlan] = collections.OrderedDict()
         self._too_large: dict[Hashable, tuple[int, int]] = {}  # with their extras: under which version, in what room
         self.searches = 0
 
-    def shares(self, work: Work) -> tuple[Work, list[Share]]:
+    def decisions(self, work: Work) -> tuple[Work, list[Decision]]:
         """Held values are kept only if there is room for them, so the work may come back without its extras."""
-        key, groups = signature(work.graph, work.snapshot.leaves), work.graph.device_groups()
-        version, found = self._context.version, [self._share(work, key, group) for group in groups]
+        version, found = self._runtime.version, [self._decision(work, group) for group in work.device_groups]
         if not all(found):
-            extras = work.graph.extras
-            trifles = [value for value in extras if value.nbytes <= TRIFLE]
-            lesser, shares = self.shares(work.with_extras(trifles if len(trifles) < len(extras) else ()))
+            lesser, decisions = self.decisions(work.with_fewer_extras())
             # Offloading the optimizer's state may have made room for them after all.
-            return (lesser, shares) if version == self._context.version else self.shares(work)
+            return (lesser, decisions) if version == self._runtime.version else self.decisions(work)
         return work, list(filter(None, found))
 
-    def _share(self, work: Work, graph_key: Hashable, group: frozenset[str]) -> Share | None:
-        context, snapshot, is_training = self._context, work.snapshot, bool(work.graph.heads)
+    def _decision(self, work: Work, group: frozenset[str]) -> Decision | None:
+        runtime, snapshot, is_training = self._runtime, work.snapshot, bool(work.graph.heads)
         leaves = {value: snapshot.tensor_of(value) for value in snapshot.leaves}
-        limit = context.options_of(snapshot.invocations).memory_limit
+        limit = runtime.options_of(snapshot.invocations).memory_limit
         devices = sorted({computing_device(device) for device in group})
         devices = [device for device in devices if device.startswith("gpu")] or devices
         kept = _kept_bytes(work)
-        budgets = {device: context.books.budget(device, leaves.values(), limit, kept) for device in devices}
+        budgets = {device: runtime.tracker.budget(device, leaves.values(), limit, kept) for device in devices}
         tightest = min(devices, key=lambda device: budgets[device].room)
-        account, budget = context.books.account(tightest), budgets[tightest]
-        memory = context.memory(snapshot.invocations, account, budget, is_training)
-        room = context.room(account, budget, memory, is_training)
+        account, budget = runtime.tracker.account(tightest), budgets[tightest]
+        history = runtime.history(snapshot.invocations, account, budget, is_training)
+        budget = runtime.chastened(budget, account, history)
+        room = budget.allowed
         adding = frozenset(value.origin for value, tensor in leaves.items() if tensor.grad_req == "add")
         calls = tuple(
             (each.fitting and each.fitting.serial, each.recording, each.is_net) for each in snapshot.invocations
         )
-        key = graph_key, group, adding, calls
+        key = work.key, group, adding, calls
         choice = self._choices.pop(key, None)
-        if self._too_large.get(key, (-1, 0)) >= (context.version, room):
+        if self._too_large.get(key, (-1, 0)) >= (runtime.version, room):
             return None
-        options = [each.fitting.options for each in snapshot.invocations if each.fitting] or context.books.defaults
+        options = [each.fitting.options for each in snapshot.invocations if each.fitting] or runtime.tracker.defaults
         has_failed = account.ceilings[is_training].nbytes is not None
-        circumstances = options, len(context.fittings()), has_failed, budget.total, budget.standing.trained
-        if choice is None or not choice.suits(room, circumstances):
+        circumstances = options, len(runtime.fittings()), has_failed, budget.total, budget.persistent.trained
+        if choice is None or not _suits(choice, room, circumstances):
             self.searches += 1
-            search = _Search(context, snapshot, work.graph.on_devices(group), account, budget, room)
+            search = _Search(runtime, snapshot, work.graph.on_devices(group), account, budget)
             if not search.fits and not search.fixed:
                 if work.graph.extras:
                     self._too_large = {
                         **dict(list(self._too_large.items())[-_MOST_CHOICES:]),
-                        key: (context.version, room),
+                        key: (runtime.version, room),
                     }
                     return None
-                lacking = max(search.excess, budget.standing.update - budget.room)
-                if is_training and lacking < budget.standing.optimizer and context.offload_states(tightest):
-                    return self._share(work, graph_key, group)
-            choice = search.choice(circumstances, has_died=room == memory.fatal)
-        context.claims.claim(context.spill(tightest), _spilled(choice.program))
+                lacking = max(search.excess, budget.persistent.update - budget.room)
+                if is_training and lacking < budget.persistent.optimizer and runtime.offload_states(tightest):
+                    return self._decision(work, group)
+            choice = search.choice(circumstances, has_died=room == history.fatal)
+        runtime.claims.claim(runtime.spill(tightest), _spilled(choice.program))
         self._choices[key] = choice
         if len(self._choices) > _MOST_CHOICES:
             self._choices.popitem(last=False)
-        return Share(choice, devices, budget, memory)
+        demand = choice.program.demand
+        return Decision(devices, Need(choice, demand.peak, demand.workspace, demand.cached), budget, history, choice)
 
 
 def _spilled(program: Program) -> int:
@@ -141,36 +111,25 @@ def _spilled(program: Program) -> int:
 
 def _kept_bytes(work: Work) -> int:
     """Of masks, and of nodes that have run once and hold what their backward pass needs."""
-    done = (node for node in work.graph.nodes if node.origin in work.graph.done)
+    done = (work.snapshot.nodes[origin] for origin in work.graph.done)
     masks = sum(call.mask.nbytes for call in work.snapshot.calls if call.mask)
     return masks + sum(value.nbytes for node in done for value in (*node.inputs, *node.outputs) if not value.name)
-
-
-def with_confined_workspace(backend: Backend, room: int) -> Backend:
-    """A plan decides what cuDNN may take, and gives it no more than a share of the room."""
-    most = max(_LEAST_WORKSPACE, int(room * _WORKSPACE_SHARE))
-
-    def allowed(node: Node, is_backward: bool) -> int | None:
-        return max(MIB, min(most, traits.workspace(node, backend, is_backward))) if traits.is_tuned(node) else None
-
-    return replace(backend, measured_workspace=allowed) if backend.gpu else backend
 
 
 class _Search:
     """One run of the planner, and what the user is to be told of its result."""
 
-    def __init__(
-        self, context: Context, snapshot: Snapshot, traced: Graph, account: Account, budget: Budget, room: int
-    ) -> None:
-        self._context, self._snapshot, self._budget, self._room = context, snapshot, budget, room
-        self._graph, self._options = simplified(traced), context.options_of(snapshot.invocations)
+    def __init__(self, runtime: Runtime, snapshot: Snapshot, traced: Graph, account: Account, budget: Budget) -> None:
+        self._runtime, self._snapshot, self._budget, self._room = runtime, snapshot, budget, budget.allowed
+        self._graph, self._options = simplified(traced), runtime.options_of(snapshot.invocations)
         self._rows, self._is_training = assign_rows(self._graph), bool(traced.heads)
         self._has_failed = account.ceilings[self._is_training].nbytes is not None
-        sizes = context.micro_batches(snapshot.invocations, self._rows.batches)
+        sizes = runtime.micro_batches(snapshot.invocations, self._rows.batches)
         self.fixed = {rows: size for rows, size in sizes.items() if size < rows}
         self._lacks_room_outside, self._easing = "", 0
+        self._for_the_pool = self._pool_room(account)
         self._planner: Planner | None = None
-        with context.reporter.progress(self._progress), without_collecting():  # it would walk each tried graph
+        with runtime.reporter.progress(self._progress), without_collecting():  # it would walk each tried graph
             self._program = self._checked_program(account)
         self.excess = self._program.need - budget.free
         self.fits = self.excess <= 0
@@ -199,11 +158,11 @@ class _Search:
         return easing if is_crowded_out and budget.present + 2 * (leanest.need + easing) <= budget.capacity else 0
 
     def _checked_program(self, account: Account) -> Program:
-        graph, options, context = self._graph, self._options, self._context
+        graph, options, runtime = self._graph, self._options, self._runtime
         direct = {value: self._snapshot.tensor_of(value) for value in graph.direct if value in graph.differentiated}
         adding = {value for value, tensor in direct.items() if tensor.grad_req == "add"}
         request = Request(
-            Setting(with_confined_workspace(account.backend, self._room), adding=adding),
+            Configuration(workspaces.confined(account.backend, self._room), adding=adding),
             self._room,
             may_split=options.splits,
             recompute=options.recompute,
@@ -212,18 +171,14 @@ class _Search:
             micro_batches=self.fixed,
             may_lower=self._has_failed,
             may_offload=options.splits,
-            pool_room=self._pool_room(account),
+            pool_room=self._for_the_pool,
+            lean_backend=workspaces.confined(account.backend, 0),
         )
-        is_leanest = not account.backend.gpu or self._room * _WORKSPACE_SHARE <= _LEAST_WORKSPACE
         while True:
             self._planner = Planner(graph, self._rows, request)
             program, self._planner = self._planner.choose(), None
-            if program.need > request.room and not is_leanest:
-                is_leanest, backend = True, with_confined_workspace(account.backend, 0)
-                request = replace(request, setting=replace(request.setting, backend=backend))
-                continue
-            more = _spilled(program) - (spill := context.spill(account.name)).nbytes
-            if more > 0 and request.may_offload and more > (outside := context.claims.room_for(spill)).free:
+            more = _spilled(program) - (spill := runtime.spill(account.name)).nbytes
+            if more > 0 and request.may_offload and more > (outside := runtime.claims.room_for(spill)).free:
                 self._lacks_room_outside = explanations.lacks_room_outside(more, outside)
                 request = replace(request, may_offload=False)
                 continue
@@ -231,26 +186,33 @@ class _Search:
                 self._easing, request = easing, replace(request, room=program.need + easing)
                 continue
             if program.need > request.room * _HOPELESS:  # the check would find no room either, so it trusts nothing
-                program.setting = replace(program.setting, by_hand={value.origin for value in direct})
+                program.config = replace(program.config, by_hand={value.origin for value in direct})
                 return program
             is_parted = any(stage.sizes for stage in program.stages)
-            added_to = {value: direct[value] for value in (direct if is_parted else program.setting.adding)}
-            statuses = context.judge(graph, added_to, self._snapshot)
+            added_to = {
+                value: direct[value]
+                for value in (direct if is_parted else program.config.adding)
+                if not is_widened(value)
+            }
+            statuses = runtime.judge(graph, added_to, self._snapshot)
             by_hand = frozenset(value.origin for value, status in statuses.items() if status is not Status.SOUND)
-            if by_hand <= request.setting.by_hand:
-                return program
-            request = replace(request, setting=replace(request.setting, by_hand=by_hand | request.setting.by_hand))
-            checked = rescheduled(program, by_hand=request.setting.by_hand)
+            if by_hand <= request.config.by_hand:
+                return upgraded(program, request)
+            request = replace(request, config=replace(request.config, by_hand=by_hand | request.config.by_hand))
+            checked = rescheduled(program, by_hand=request.config.by_hand)
             if checked.need <= max(request.room, program.need):  # it still fits, or is still the leanest
-                return checked
+                return upgraded(checked, request)
 
-    def choice(self, circumstances: object, has_died: bool) -> Choice:
+    def choice(self, circumstances: object, has_died: bool) -> CompiledPlan:
         program, budget, graph, batches = self._program, self._budget, self._graph, self._rows.batches
         self._refuse_if_too_large(has_died)
-        if program.setting.backend.gpu:
-            workspaces.confine(program, self._room)
-        whole = schedule(graph, [Whole(graph.nodes)], replace(program.setting, offloaded=frozenset())).need
-        program.setting.memo.clear()
+        limits = {}
+        if program.config.backend.gpu:
+            spare = self._room - program.need
+            workspaces.widen(program, min(spare, (self._for_the_pool or 1 << 62) - pooled_need(program)))
+            limits = workspaces.confine(program, self._room)
+        whole = schedule(graph, [Whole(graph.nodes)], replace(program.config, offloaded=frozenset())).need
+        program.config.memo.clear()
         is_asked = self._options.recompute is True and self._is_training
         why = explanations.reason(program, whole, budget, bool(self.fixed), is_asked, self._has_failed, has_died)
         stages, largest = tuple(explanations.stages_of(program)), explanations.largest_whole(program)
@@ -271,12 +233,12 @@ class _Search:
         warnings = list(self._warnings())
         may_exceed = "exceeded" in dict(warnings) or (bool(self.fixed) and not budget.limit)
         validate(program, None if may_exceed else budget.free, self._options.batchnorm == "per_micro_batch")
-        return Choice(program, self._room, circumstances, plans, warnings, bool(self.fixed))
+        return CompiledPlan(program, self._room, circumstances, plans, warnings, bool(self.fixed), limits)
 
     def _refuse_if_too_large(self, has_died: bool) -> None:
         """Prediction, and memory that is not the trained nets' own, may pass the user's limit with a warning.
 
-        So may a step after a death, since it might have run as written.
+        So may a step after a death, since it might have run eagerly.
         """
         budget, options = self._budget, self._options
         if self.fits or self.fixed:

@@ -9,12 +9,13 @@ from ..errors import DoesNotFitError, OutOfMemoryError, SplitError
 from ..graph.graph import Graph
 from ..graph.nodes import Node
 from ..graph.operators.own import BACKWARD_TRAINS
+from ..history import notes
+from ..history.store import cache_folder
 from ..options import Options
-from ..planning import costs, notes
+from ..planning import costs
+from ..planning.drafting import is_live
 from ..planning.plan import equal_sizes
-from ..planning.planner import is_live
 from ..planning.program import Program
-from ..planning.store import cache_folder
 from ..planning.strategies import IMPOSSIBLE, MicroBatches
 from ..sizes import MIB
 from ..sizes import format_size as size
@@ -53,7 +54,7 @@ def stages_of(program: Program) -> Iterator[str]:
     for stage in program.stages:
         first, last = stage.nodes[0], stage.nodes[-1]
         span = first.label if first is last else f"{len(stage.nodes)} operators, {first.label} to {last.label}"
-        is_offloaded = any(value in program.setting.offloaded for node in stage.nodes for value in node.outputs)
+        is_offloaded = any(value in program.config.offloaded for node in stage.nodes for value in node.outputs)
         yield f"{stage.describe()}{', offloaded' * is_offloaded}: {span}"
 
 
@@ -95,12 +96,12 @@ def reason(
     return text + f"; an earlier process died at a larger size (delete {cache_folder()} to forget that)" * has_died
 
 
-def _standing(budget: Budget) -> str:
+def _persistent(budget: Budget) -> str:
     parts = {
-        "parameters": budget.standing.parameters,
-        "gradients": budget.standing.gradients,
-        "optimizer state": budget.standing.optimizer,
-        "the weights of nets that are not trained": budget.standing.other_nets,
+        "parameters": budget.persistent.parameters,
+        "gradients": budget.persistent.gradients,
+        "optimizer state": budget.persistent.optimizer,
+        "the weights of nets that are not trained": budget.persistent.other_nets,
         "the batch's inputs": budget.inputs,
         "earlier results": budget.held,
         "MXNet's own": budget.fixed_margin,
@@ -116,17 +117,17 @@ def more_memory(budget: Budget, need: int) -> str:
 
 
 def nothing_is_left(budget: Budget) -> DoesNotFitError:
-    taken, state = budget.taken + budget.fixed_margin, budget.standing.optimizer
-    remedy = "Use a larger device" if budget.standing.trained >= budget.capacity else f"Raise {_name('memory_limit')}"
+    taken, state = budget.taken + budget.fixed_margin, budget.persistent.optimizer
+    remedy = "Use a larger device" if budget.persistent.trained >= budget.capacity else f"Raise {_name('memory_limit')}"
     less_state = ", or an optimizer with less state" * (taken - state < budget.total and state > 0)
     return DoesNotFitError(
-        f"No micro-batch can help: what does not depend on it takes {size(taken)} ({_standing(budget)}), and the "
+        f"No micro-batch can help: what does not depend on it takes {size(taken)} ({_persistent(budget)}), and the "
         f"budget is {size(budget.total)}. {remedy}, or use a smaller net or fewer trained parameters{less_state}."
     )
 
 
 def nothing_fits(leanest: Program, budget: Budget, batch: int, forbidden: str) -> DoesNotFitError:
-    if budget.standing.trained + budget.inputs >= budget.total:
+    if budget.persistent.trained + budget.inputs >= budget.total:
         return nothing_is_left(budget)
     if leanest.need >= IMPOSSIBLE:
         return DoesNotFitError(
@@ -136,7 +137,7 @@ def nothing_fits(leanest: Program, budget: Budget, batch: int, forbidden: str) -
     what = "A batch of one" if is_one_row else f"The batch of {batch}"
     return DoesNotFitError(
         f"{what} does not fit: it needs {size(budget.taken + budget.fixed_margin + leanest.need)} (one pass "
-        f"{size(leanest.need)}, {_standing(budget)}), and the budget is {size(budget.total)}. Its largest array "
+        f"{size(leanest.need)}, {_persistent(budget)}), and the budget is {size(budget.total)}. Its largest array "
         f"comes from {_largest_of_all(leanest)}. {more_memory(budget, leanest.need)}, or use smaller inputs or a "
         f"smaller net.{forbidden}"
     )
@@ -153,7 +154,7 @@ def exceeded(program: Program, budget: Budget) -> str:
     excess = budget.taken + budget.fixed_margin + program.need - budget.total
     return (
         f"The budget of {size(budget.total)} is exceeded by about {size(excess)}: the leanest plan takes "
-        f"{size(program.need)}, most of all for {_largest_of_all(program)}, beside {_standing(budget)}. "
+        f"{size(program.need)}, most of all for {_largest_of_all(program)}, beside {_persistent(budget)}. "
         f"{more_memory(budget, program.need)}."
     )
 
@@ -161,7 +162,7 @@ def exceeded(program: Program, budget: Budget) -> str:
 def overrun(peak: int, need: int, used: int, budget: Budget) -> str:
     return (
         f"The budget of {size(budget.total)} was exceeded by {size(peak - budget.total)}: forward and backward took "
-        f"{size(used)} where {size(need)} was expected, beside {_standing(budget)}. Later steps allow for that."
+        f"{size(used)} where {size(need)} was expected, beside {_persistent(budget)}. Later steps allow for that."
     )
 
 
@@ -177,12 +178,12 @@ def other_remedy(options: Options, graph: Graph) -> str:
 
 
 def slowdown(program: Program) -> float:
-    return program.demand.cost / costs.of_plain_gluon(program.graph, program.setting.backend)
+    return costs.of_program(program) / costs.of_plain_gluon(program.graph, program.config.backend)
 
 
 def is_slow(program: Program, is_fixed: bool) -> str:
     bound = f"with this {_name('micro_batch')}" if is_fixed else "in this budget"
-    outside = "host" if program.setting.backend.gpu else "disk"
+    outside = "host" if program.config.backend.gpu else "disk"
     moving = f", and moves {size(program.demand.moved)} to and from the {outside}" * bool(program.demand.moved)
     return (
         f"To keep BatchNorm exact {bound}, a step is expected to take {slowdown(program):.1f} times as long as "
@@ -196,6 +197,13 @@ def mended_slopes(names: Sequence[str]) -> str:
     return (
         f"Hybridized, plain MXNet gives PReLU a wrong gradient for its slope ({which}). autofit gives the true one, "
         "which is that of the net without hybridize(), so this run differs from a plain one."
+    )
+
+
+def mended_on_mkldnn(label: str, condition: str) -> str:
+    return (
+        f"With MKLDNN, plain MXNet gives {label} a wrong gradient {condition}. autofit gives the true "
+        "one, so this run may differ from a plain one."
     )
 
 

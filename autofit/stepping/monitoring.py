@@ -1,4 +1,4 @@
-"""`register_op_hook` on a compiled graph that does not run as written.
+"""`register_op_hook` on a compiled graph that does not run eagerly.
 
 The hook must see each operator once, with all rows, and at the script's line. So the graph runs forward there by a
 plan, which writes every value to a file in parts. The values are then shown from that file, one after another.
@@ -9,8 +9,8 @@ from __future__ import annotations
 import mxnet as mx
 
 from ..internals.monitors import Monitor
+from ..tracing.expansion import OUTPUT, expand
 from ..tracing.tape import Call
-from ..tracing.templates import OUTPUT, expand
 from .runner import Runner
 
 

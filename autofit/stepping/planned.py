@@ -1,7 +1,8 @@
-"""Running the tape by a plan. `Planned.run` takes a step from the trace to the plan to its execution."""
+"""Running the tape by a plan. `Planned._step` takes a step from the trace to the plan to its execution."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from typing import Mapping, Sequence
 
@@ -11,70 +12,116 @@ import numpy as np
 from ..devices import recovery
 from ..devices.recovery import AllocationFailed
 from ..errors import AutofitError, SplitError
-from ..execution import pacing
+from ..execution import pacing, workspaces
+from ..execution.executor import Executor
 from ..execution.gradients import ParameterSums
-from ..execution.machine import Machine, Run
+from ..execution.lowering import Executables
+from ..execution.run import Run
 from ..graph.nodes import Node
-from ..internals import graphs, native
-from ..tracing.tape import Call, Tensor
+from ..internals import compiling, graphs, native
+from ..internals.errors import lacks_an_algorithm
+from ..tracing.tape import Call, Tensor, calls_behind
 from . import explanations
-from .choosing import Chooser, Share
-from .context import Context
-from .delivery import Delivery
-from .meetings import lacks_twins
+from .choosing import Chooser
+from .collectives import lacks_peers
+from .decisions import CompiledPlan, Decision
+from .delivery import Delivery, mark_gradients
+from .in_flight import Pass, are_the_only_readers, finished, flying
+from .recalling import Recaller, keeps_all
 from .rollback import saved_statistics
-from .work import Backward, Work, gather, owes_statistics
+from .runtime import Runtime
+from .work import Backward, Work, gather, still_owing
 
 MOST_FAILURES = 6
 _MOST_IDLE_PLACES = 3  # times what a step offloads
 
 
+def _may_run_ahead(choice: CompiledPlan) -> bool:
+    """The script's thread itself copies to and from numpy or a file, and would take memory out of turn.
+
+    On a CPU it also waits for single arrays, which clears an error. A workspace that has failed to grow, as it may in a
+    program's first run, is then a danger to all that is queued.
+    """
+    config = choice.program.config
+    return not choice.program.graph.streamed and (config.backend.gpu or (choice.has_run and not config.offloaded))
+
+
 class Planned:
-    def __init__(self, context: Context) -> None:
-        self._context, self._tape = context, context.tape
-        self._chooser, self.spill = Chooser(context), context.spill
-        self.owed: list[Call] = []  # BatchNorms whose statistics plain Gluon would have moved by now
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._tape = runtime, runtime.tape
+        self._chooser, self._recaller, self.spill = Chooser(runtime), Recaller(), runtime.spill
+        self.owed: list[Call] = []  # calls with BatchNorms whose statistics plain Gluon would have moved by now
         self.tripwires: set[str | None] = set()  # variables that stand where untraced code took a value
 
     @property
     def searches(self) -> int:
         return self._chooser.searches
 
-    def run(
-        self, targets: Sequence[Tensor] = (), backward: Backward | None = None, is_streamed: bool = False
-    ) -> Mapping[Tensor, np.ndarray]:
-        """Computes the targets, and gives the backward pass's gradients. Streamed targets are returned."""
+    def run(self, targets: Sequence[Tensor] = (), is_streamed: bool = False) -> Mapping[Tensor, np.ndarray]:
+        """Computes the targets; without any, decides on all that the script holds. Streamed targets are returned."""
         recovery.wait()
-        work = gather(targets, list(self._tape.detached), () if targets else self.owed, backward, is_streamed)
-        if lacks_twins(work.snapshot.calls):
-            raise explanations.lacks_devices()
-        if backward is not None:
-            self.refuse_if_tripped(backward.leaves)
-        for failures in itertools.count(1):
-            shares: list[Share] = []
-            run = None
-            try:
-                work, shares = self._admitted(work)
-                run = self._prepared(work, shares, backward)
-                with recovery.attempt():
-                    run.restore = saved_statistics(work.state)
-                    delivery = Delivery(self._tape, work, run, self._execute(work, shares, run), backward)
-                break
-            except AllocationFailed as failure:
-                self._step_back(work, shares, run, failure, failures)
-            except mx.MXNetError as error:
-                raise self._located(work, shares, error) from None
-        for share in shares:
-            share.choice.has_run = True
-        delivery.commit()
-        self.owed = list(filter(owes_statistics, self.owed))  # or the update would copy each weight that they read
-        if backward is None:
-            self._context.journal.close()
+        work = gather(targets, list(self._tape.detached), () if targets else self.owed, None, is_streamed)
+        delivery = finished(self._step(work, None, may_fly=False))
+        self.owed = still_owing(self.owed)  # or the update would copy each weight that they read
+        self._runtime.journal.close()
         return delivery.streamed
 
+    def backward(self, backward: Backward, may_fly: bool) -> Pass[None]:
+        recovery.wait()
+        self.refuse_if_tripped(backward.leaves)
+        detached, owed = list(self._tape.detached), self.owed
+        work = self._recaller.work(backward, detached, owed, lambda: gather((), detached, owed, backward, False))
+        yield from self._step(work, backward, may_fly)
+        self.owed = []
+
+    def _step(self, work: Work, backward: Backward | None, may_fly: bool) -> Pass[Delivery]:
+        """The whole story. Nothing reaches the tape or the running statistics before the last line but one."""
+        if not work.is_recalled and lacks_peers(work.snapshot.calls):
+            raise explanations.lacks_devices()
+        for failures in itertools.count(1):
+            decisions: list[Decision] = []
+            run = None
+            try:
+                work, decisions = self._admitted(work)
+                with contextlib.closing(run := self._prepared(work, decisions, backward)):
+                    with recovery.attempt(waits=False):
+                        executors = self._queue(work, decisions, run, backward)
+                    if may_fly and backward is not None and self._can_fly(work, decisions, backward):
+                        yield from flying(decisions[0].device, run.last_arrays())
+                    with recovery.attempt():
+                        run.wait()
+                        delivery = Delivery(self._tape, work, run, executors, backward)
+                break
+            except AllocationFailed as failure:
+                executors = []
+                self._step_back(decisions, run, failure, failures)
+            except mx.MXNetError as error:
+                executors = []
+                if not self._can_do_otherwise(decisions, run, error):
+                    raise self._located(work, decisions, error) from None
+            may_fly = False
+        for decision in decisions:
+            decision.choice.has_run = True
+        delivery.commit()
+        return delivery
+
+    def _can_fly(self, work: Work, decisions: Sequence[Decision], backward: Backward) -> bool:
+        """Whether the update may be queued before the run is known to be sound: it changes what a second try reads."""
+        held = [tensor for tensor in self._tape.detached if tensor.is_held and not tensor.is_leaf]
+        return (
+            work.is_recalled
+            and len(decisions) == 1
+            and decisions[0].choice.has_run
+            and len(work.graph.direct) == len(backward.leaves)
+            and not work.graph.lasting
+            and all(tensor.call in backward.calls or not tensor.requires_grad for tensor in held)
+            and keeps_all(work, held)
+            and are_the_only_readers(self._tape, calls_behind([*backward.heads, *held], lambda _: True))
+        )
+
     def preview(self, backward: Backward) -> None:
-        work, shares = self._chooser.shares(gather((), (), (), backward, False))
-        self._publish(work, shares, quietly=True)
+        work, decisions = self._chooser.decisions(gather((), (), (), backward, False))
+        self._publish(work, decisions, quietly=True)
 
     def refuse_if_tripped(self, leaves: Sequence[Tensor]) -> None:
         arrays = [tensor.array for tensor in leaves if tensor.param is None]
@@ -86,96 +133,109 @@ class Planned:
 
     # The plan
 
-    def _admitted(self, work: Work) -> tuple[Work, list[Share]]:
-        context = self._context
+    def _admitted(self, work: Work) -> tuple[Work, list[Decision]]:
+        runtime = self._runtime
         if native.share_one_workspace(True):
-            context.books.shed()
+            runtime.tracker.shed()
+        if any(name.startswith("gpu") for name in runtime.tracker.accounts) and not recovery.record.is_in_collective:
+            native.use_one_worker_for_each_card()
+        compiling.drop_idle()
         while True:
-            chosen, shares = self._chooser.shares(work)
-            for share in shares:
-                context.start_gauges(share.devices[0])
-            accounts = ((context.books.account(device), share) for share in shares for device in share.devices)
-            if all(
-                context.admit(account, each.need, each.budget, not each.choice.is_fixed) for account, each in accounts
-            ):
-                return chosen, shares
+            chosen, decisions = self._chooser.decisions(work)
+            for decision in decisions:
+                runtime.start_gauges(decision.device)
+            if all(map(runtime.admit, decisions)):
+                return chosen, decisions
 
-    def _publish(self, work: Work, shares: Sequence[Share], quietly: bool = False) -> None:
-        context, invocations = self._context, work.snapshot.invocations
+    def _publish(self, work: Work, decisions: Sequence[Decision], quietly: bool = False) -> None:
+        runtime, invocations = self._runtime, work.snapshot.invocations
         plans = sorted(
-            (number, share.devices[0], plan) for share in shares for number, plan in share.choice.plans.items()
+            (number, decision.device, plan) for decision in decisions for number, plan in decision.choice.plans.items()
         )
         told = set()  # a step's other blocks, such as a teacher or a net's children, have the same plan
         for number, device, plan in sorted(plans, key=lambda each: not invocations[each[0]].is_net):
             invocation = invocations[number]
             if work.graph.heads or not invocation.recording:
                 is_repeated = not invocation.is_net and device in told
-                context.publish(invocation, plan, device, bool(work.graph.heads), quietly or is_repeated)
+                runtime.publish(invocation, plan, device, bool(work.graph.heads), quietly or is_repeated)
                 told.add(device)
-        for key, message in (each for share in shares for each in share.choice.warnings if not quietly):
-            context.reporter.warn(key, message)
+        for key, message in (each for decision in decisions for each in decision.choice.warnings if not quietly):
+            runtime.reporter.warn(key, message)
 
     # The execution
 
-    def _prepared(self, work: Work, shares: Sequence[Share], backward: Backward | None) -> Run:
+    def _prepared(self, work: Work, decisions: Sequence[Decision], backward: Backward | None) -> Run:
         snapshot = work.snapshot
-        self._publish(work, shares)
-        for share in shares:
+        self._publish(work, decisions)
+        for decision in decisions:
             # Of the next such step no part will be left to MXNet, since this one has not fitted.
-            is_typical = not self._context.books.account(share.devices[0]).committed
-            self._context.risk(share.devices[0], share.budget, share.memory, share.need.total, is_typical)
-            if (spill := self.spill(share.devices[0])).nbytes > _MOST_IDLE_PLACES * share.choice.program.spilled > 0:
+            is_typical = not self._runtime.tracker.account(decision.device).committed
+            self._runtime.risk(decision, is_typical)
+            if (spill := self.spill(decision.device)).nbytes > _MOST_IDLE_PLACES * decision.choice.program.spilled > 0:
                 spill.release()
-        settings = [share.choice.program.setting for share in shares]
-        direct = {value: snapshot.tensor_of(value) for share in shares for value in share.choice.program.graph.direct}
-        adding, by_hand = (set().union(*(getattr(each, name) for each in settings)) for name in ("adding", "by_hand"))
-        run = Run(snapshot, ParameterSums(direct, adding, by_hand), self.spill)
-        # Workspaces grow in a program's first run, and one that fails to grow is a danger to all that is queued.
-        run.may_queue = native.can_fence() and all(share.choice.has_run for share in shares)
+        configs = [decision.choice.program.config for decision in decisions]
+        direct = {
+            value: snapshot.tensor_of(value) for decision in decisions for value in decision.choice.program.graph.direct
+        }
+        run = Run(snapshot, ParameterSums(direct, configs), self.spill)
+        run.compiles = all(decision.choice.compiles for decision in decisions)
+        run.runs_ahead = all(_may_run_ahead(decision.choice) for decision in decisions)
+        for decision in decisions:
+            decision.choice.executables.renew(decision.choice.program.graph, lambda origin: snapshot.calls[origin].op)
         if backward is not None:
             run.train_mode, run.retain = backward.request.train_mode, backward.request.retain
         return run
 
-    def _execute(self, work: Work, shares: Sequence[Share], run: Run) -> list[Machine]:
+    def _queue(self, work: Work, decisions: Sequence[Decision], run: Run, backward: Backward | None) -> list[Executor]:
         """All devices queue one piece of work before any is waited for."""
-        machines = [Machine(share.choice.program, run) for share in shares]
-        try:
-            for machine in machines:
-                heads = {value.origin: value for value in machine.program.graph.heads}
-                for value, gradient in work.seeds:
-                    if value.origin in heads:
-                        machine.seed(heads[value.origin], gradient)
-            for awaited in pacing.together([machine.run() for machine in machines]):
+        run.restore = saved_statistics(work.state)
+        executors = [Executor(decision.choice.program, decision.choice.executables, run) for decision in decisions]
+        for executor in executors:
+            heads = {value.origin: value for value in executor.program.graph.heads}
+            for value, gradient in work.seeds:
+                if value.origin in heads:
+                    executor.values.seed(heads[value.origin], gradient)
+        with compiling.planning_tightly():
+            for awaited in pacing.together([executor.run() for executor in executors]):
                 pacing.wait_for(awaited)
-            run.sums.finish()
-            recovery.wait()
-        finally:
-            while run.places:
-                run.places.pop().close()
-        return machines
+        run.sums.finish()
+        if backward is not None:
+            mark_gradients(work, executors, backward)
+        return executors
 
-    def _step_back(
-        self, work: Work, shares: Sequence[Share], run: Run | None, failure: AllocationFailed, count: int
-    ) -> None:
+    def _step_back(self, decisions: Sequence[Decision], run: Run | None, failure: AllocationFailed, count: int) -> None:
         """A fixed size, and one that keeps BatchNorm exact, is lowered only after a second failure."""
-        context, is_training = self._context, bool(work.graph.heads)
         failure.__traceback__ = failure.__cause__ = failure.__context__ = None  # they hold the failed try's arrays
         is_lost = run is not None and run.has_overwritten()
         if run is not None:
             run.discard()
-        for share in shares:
-            share.choice.has_run = False
-            for device in share.devices:
-                lowers = count > 1 or not share.choice.is_fixed
-                context.step_back(context.books.account(device), share.need.total, is_training, lowers)
+        for decision in decisions:
+            decision.choice.has_run = False
+            self._runtime.step_back(decision, lowers=count > 1 or not decision.choice.is_fixed)
         if is_lost:
             raise failure
         if count > MOST_FAILURES:
             raise explanations.gave_up(failure.cause, count)
 
-    def _located(self, work: Work, shares: Sequence[Share], error: mx.MXNetError) -> mx.MXNetError:
+    def _can_do_otherwise(self, decisions: Sequence[Decision], run: Run | None, error: mx.MXNetError) -> bool:
+        """After an error that may be of the plan's making: by its limits on cuDNN, or in its compiled graphs."""
+        if run is None or isinstance(error, AutofitError) or run.has_overwritten():
+            return False
+        choices = [decision.choice for decision in decisions]
+        if lacks_an_algorithm(str(error)) and any([workspaces.lift(each.limits) for each in choices]):  # noqa: C419
+            for choice in choices:
+                choice.executables = Executables()
+        elif run.compiles:
+            for choice in choices:
+                choice.compiles = False
+        else:
+            return False
+        run.discard()
+        return True
+
+    def _located(self, work: Work, decisions: Sequence[Decision], error: mx.MXNetError) -> mx.MXNetError:
         """MXNet reports an operator's error at some later wait. So forward runs again, with a wait after each."""
-        if isinstance(error, AutofitError) or not shares:
+        if isinstance(error, AutofitError) or not decisions:
             return error
         latest: list[Node] = []
 
@@ -183,10 +243,12 @@ class Planned:
             recovery.wait()
             latest[:] = [node]
 
-        run = Run(work.snapshot, ParameterSums({}, set(), set()), self.spill, before_each=watch, is_forward_only=True)
+        sums = ParameterSums({}, ())
+        run = Run(work.snapshot, sums, self.spill, compiles=False, before_each=watch, is_forward_only=True)
         try:
-            with recovery.attempt():
-                self._execute(work, shares, run)
+            with contextlib.closing(run), recovery.attempt():
+                self._queue(work, decisions, run, None)
+                run.wait()
         except mx.MXNetError:
             call = work.snapshot.calls[latest[0].origin] if latest else None
             if call is not None and call.line is not None:

@@ -13,9 +13,9 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..graph.nodes import Operator, Spec
-from ..internals import native
+from ..internals import fences
 from ..internals.arrays import allocated, set_values
-from ..internals.invoking import invoke
+from ..internals.calling import invoke
 from ..tracing.tape import Tensor
 
 _JOIN = Operator("Concat", {"dim": 0})
@@ -42,8 +42,9 @@ def saved_statistics(tensors: Sequence[Tensor]) -> Callable[[], None] | None:
     for kind, arrays in groups.items():
         copy = _filled(sum(each.size for each in arrays) + 1, *kind, 0)
         invoke(_JOIN, [*arrays, _mark(*kind)], copy)
-        if native.can_fence():
-            native.fence([copy, *arrays], copy.ctx)  # another device's threads may be held up by a SyncBatchNorm
+        if fences.can_fence():
+            # Another device's threads may be held up by a SyncBatchNorm.
+            fences.fence(fences.variables([copy, *arrays]), ctx=copy.ctx)
         copies.append((arrays, copy))
 
     def restore() -> None:

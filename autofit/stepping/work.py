@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field, replace
-from typing import Callable, Iterable, Sequence
+from typing import Callable, Hashable, Iterable, Sequence
 
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
 from ..errors import ReplayError, SplitError
 from ..execution.batchnorm import moves_in_forward
-from ..execution.gradients import is_sparse
 from ..graph import traits
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value
 from ..graph.operators import record_of
 from ..graph.operators.own import BACKWARD_TRAINS
-from ..graph.recipes import TRIFLE, worth_keeping
+from ..graph.rematerialization import TRIFLE, worth_keeping
 from ..internals import graphs
 from ..internals.hooks import BackwardRequest
-from ..tracing.snapshots import Snapshot, operators_behind
+from ..tracing.expansion import expand
+from ..tracing.snapshots import Snapshot, operators_behind, signature
 from ..tracing.tape import Call, Tensor, calls_behind
-from ..tracing.templates import expand
 from .backward_order import in_backward_order
 
 
@@ -66,23 +66,45 @@ def as_one(passes: Sequence[Backward]) -> Backward:
     )
 
 
+class Key:
+    """A large key, whose hash is worked out once."""
+
+    def __init__(self, parts: Hashable) -> None:
+        self._parts, self._hash = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Key) and self._parts == other._parts
+
+
 @dataclass
 class Work:
+    """A graph to be run, with the calls and tensors that it stands for."""
+
     snapshot: Snapshot
     graph: Graph
     seeds: list[tuple[Value, NDArray | float]]
     moving: list[int]  # the origins of the BatchNorms whose running statistics move, in plain Gluon's order
     held: list[Tensor]  # those whose fate this run decides
-    lasting: Callable[[Sequence[Value]], frozenset[int]]  # given the extras that are kept
+    with_fewer_extras: Callable[[], Work]  # for a step that has no room for them all
+    is_recalled: bool = False  # its compiled calls have not been expanded
+
+    @functools.cached_property
+    def key(self) -> Key:
+        """Equal for graphs that one program can run."""
+        return Key(signature(self.graph, self.snapshot.leaves))
+
+    @functools.cached_property
+    def device_groups(self) -> list[frozenset[str]]:
+        return self.graph.device_groups()
 
     @property
     def state(self) -> list[Tensor]:
         """The running statistics that operators move by themselves, and not through the plan."""
-        inputs = (self.snapshot.calls[node.origin].inputs for node in self.graph.unrepeatable)
-        return [tensor for tensors in inputs for tensor in tensors if tensor.is_state]
-
-    def with_extras(self, kept: Sequence[Value]) -> Work:
-        return replace(self, graph=replace(self.graph, extras=kept, lasting=self.lasting(kept)))
+        inputs = (self.snapshot.tensors[value.origin or 0] for node in self.graph.unrepeatable for value in node.inputs)
+        return [tensor for tensor in inputs if tensor is not None and tensor.is_state]
 
 
 def _is_live(call: Call) -> bool:
@@ -94,6 +116,11 @@ def _is_live(call: Call) -> bool:
 def owes_statistics(call: Call) -> bool:
     """cuDNN would have moved them at the script's line."""
     return _is_live(call) and moves_in_forward(call.op, call.specs[0].device) and not call.has_moved_statistics
+
+
+def still_owing(calls: Iterable[Call]) -> list[Call]:
+    """Those of the script's calls in which a BatchNorm `owes_statistics`."""
+    return [call for call in calls if any(map(owes_statistics, expand(call)))]
 
 
 def gather(
@@ -115,6 +142,7 @@ def gather(
         call for call in reached if trains and _is_live(call) and not moves_in_forward(call.op, call.specs[0].device)
     ]
     loss_layers = [call for call in reached if record_of(call.op).is_loss_layer]
+    owed = [each for call in owed for each in expand(call) if owes_statistics(each)]
     due = [*in_backward, *loss_layers, *owed]
     heads = [head for head in (backward.heads if backward else ()) if head.requires_grad]
     main = operators_behind([*targets, *heads, *(tensor for call in due for tensor in call.inputs)], is_leaf).union(due)
@@ -131,7 +159,9 @@ def gather(
     for tensor in detached:
         if tensor.is_held and not is_leaf(tensor) and (tensor.data is None or tensor.requires_grad):
             behind = operators_behind([tensor], is_leaf)
-            if not behind.isdisjoint(main) or (is_settling and not tensor.requires_grad and not tensor.is_recipe):
+            if not behind.isdisjoint(main) or (
+                is_settling and not tensor.requires_grad and not tensor.is_rematerialized
+            ):
                 held.append(tensor)
                 calls |= behind
     held.sort(key=lambda tensor: (tensor.producer.serial, tensor.producer.outputs.index(tensor)))  # type: ignore[union-attr]
@@ -188,7 +218,23 @@ def gather(
     )
     if backward is not None:
         _refuse_if_overwritten(snapshot, graph)
-    return Work(snapshot, graph, seeds, moving, held, lasting)
+    return _work(snapshot, graph, seeds, moving, held, lasting)
+
+
+def _work(
+    snapshot: Snapshot,
+    graph: Graph,
+    seeds: list[tuple[Value, NDArray | float]],
+    moving: list[int],
+    held: list[Tensor],
+    lasting: Callable[[Sequence[Value]], frozenset[int]],
+) -> Work:
+    def with_fewer_extras() -> Work:
+        trifles = [value for value in graph.extras if value.nbytes <= TRIFLE]
+        kept = trifles if len(trifles) < len(graph.extras) else []
+        return _work(snapshot, replace(graph, extras=kept, lasting=lasting(kept)), seeds, moving, held, lasting)
+
+    return Work(snapshot, graph, seeds, moving, held, with_fewer_extras)
 
 
 def _mark_other_mode(node: Node) -> None:
@@ -234,10 +280,7 @@ def _direct(snapshot: Snapshot, backward: Backward | None) -> frozenset[Value]:
     return frozenset(
         snapshot.value_of(tensor)
         for tensor, place in zip(backward.leaves, places)
-        if tensor.param is not None
-        and place not in twice
-        and (tensor.spec.dtype.itemsize > 2 or is_sparse(tensor))  # half precision is summed in float32 first
-        and not (names and graphs.node_name(tensor.array) in names)
+        if tensor.param is not None and place not in twice and not (names and graphs.node_name(tensor.array) in names)
     )
 
 

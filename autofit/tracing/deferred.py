@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple, Protocol, Sequence
 
 import mxnet as mx
 import numpy as np
@@ -21,12 +21,11 @@ from ..internals import graphs, invoking
 from ..internals.arrays import context_of, unallocated
 from ..internals.hooks import BackwardRequest
 from ..internals.interrupts import interruptible
-from .tape import Tensor
+from .dispatching import Dispatcher
+from .tape import Tape, Tensor
 
 if TYPE_CHECKING:
     from mxnet.ndarray import NDArray as _Array
-
-    from .tracer import Tracer
 else:
     _Array = object  # an object can change its class only if the real one is the deferred one's sole array base
 
@@ -53,10 +52,29 @@ class View(NamedTuple):
     entry: Any = None
 
 
+class Tracing(Protocol):
+    """What a deferred array asks of its tracer."""
+
+    tape: Tape
+    dispatcher: Dispatcher
+
+    def note(self, op: Operator, arrays: Sequence[NDArray], specs: Sequence[Spec], style: bool, /) -> list[NDArray]: ...
+
+    def note_view(self, base: Tensor, view: View) -> Tensor: ...
+
+    def view(self, array: NDArray, view: View, is_numpy_style: bool | None = None) -> NDArray: ...
+
+    def graph_break(self, name: str, run: Callable[..., Any], arrays: Sequence[NDArray]) -> Any: ...
+
+    def backward(self, request: BackwardRequest) -> None: ...
+
+    def before_waiting(self) -> None: ...
+
+
 class Alias:
     """One deferred array: a cell, and the views that lead from it."""
 
-    def __init__(self, tracer: Tracer, cell: Cell, tensor: Tensor, path: tuple[View, ...] = ()) -> None:
+    def __init__(self, tracer: Tracing, cell: Cell, tensor: Tensor, path: tuple[View, ...] = ()) -> None:
         self.tracer, self.cell, self.path, self.spec = tracer, cell, path, tensor.spec
         self._tensor, self._root, tensor.is_named = tensor, cell.tensor, True
 
@@ -96,7 +114,8 @@ def alias_of(array: Any) -> Alias | None:
     """None for a real array, which a deferred one becomes here if it can."""
     if not isinstance(type(array), _PassesForReal):
         return None
-    if not (tensor := (alias := _aliases[id(array)]).tensor).is_leaf:
+    (alias := _aliases[id(array)]).tracer.dispatcher.land()
+    if not (tensor := alias.tensor).is_leaf:
         return alias
     if (root := alias.cell.tensor).source is None:
         alias.tracer.tape.results.note(tensor.array, root.spec)
@@ -120,7 +139,7 @@ def as_variable(array: NDArray, mark: Callable[[NDArray], None]) -> None:
         mark(source)
         return become_real(array, source)
     if alias is not None:
-        become_real(array, alias.tracer.engine.expose(alias.tensor))
+        become_real(array, alias.tracer.dispatcher.materialize(alias.tensor))
     return mark(array)
 
 
@@ -175,7 +194,7 @@ class _Deferring(_Array, metaclass=_PassesForReal):
     @interruptible
     def handle(self) -> Any:
         if (alias := alias_of(self)) is not None:
-            data = alias.tracer.engine.expose(alias.tensor)
+            data = alias.tracer.dispatcher.materialize(alias.tensor)
             if alias_of(self) is not None:
                 return data.handle
         return _get_handle(self)
@@ -190,7 +209,7 @@ class _Deferring(_Array, metaclass=_PassesForReal):
 
     @_or_real
     def asnumpy(self, alias: Alias) -> np.ndarray:
-        return alias.tracer.engine.read(alias.tensor)
+        return alias.tracer.dispatcher.read(alias.tensor)
 
     @_or_real
     def wait_to_read(self, alias: Alias) -> None:
@@ -216,7 +235,7 @@ class _Deferring(_Array, metaclass=_PassesForReal):
                 return self.real_class.copyto(self, other)
             return invoking.copy_into(self, other)
         if other.device_type == "cpu_shared":
-            return alias.tracer.barrier("_copyto", lambda real: real.copyto(other), [self])
+            return alias.tracer.graph_break("_copyto", lambda real: real.copyto(other), [self])
         spec = alias.spec._replace(device=str(other))
         return alias.tracer.note(_COPY if spec == alias.spec else _COPY_ACROSS, [self], [spec], _is_numpy_style(self))[
             0
@@ -226,7 +245,7 @@ class _Deferring(_Array, metaclass=_PassesForReal):
     def _slice(self, alias: Alias, start: int | None, stop: int | None) -> NDArray:
         start, stop, _ = _get_index_range(start, stop, self.shape[0])
         if not 0 <= start < stop <= self.shape[0]:
-            return alias.tracer.barrier("slice", lambda real: real._slice(start, stop), [self])
+            return alias.tracer.graph_break("slice", lambda real: real._slice(start, stop), [self])
         return _sliced(self, alias, [slice(start, stop)])
 
     @_or_real
@@ -297,7 +316,7 @@ def _indexed(array: NDArray, alias: Alias, key: tuple[Any, ...], in_general: Cal
     given = zip((each for each in key if each is not None), array.shape)
     slices = [each if isinstance(each, slice) else slice(each % size, each % size + 1) for each, size in given]
     if not math.prod(shape):
-        return alias.tracer.barrier("slice", lambda real: real[key], [array])
+        return alias.tracer.graph_break("slice", lambda real: real[key], [array])
     if not array._basic_indexing_slice_is_contiguous(tuple(slices), array.shape):
         return in_general(array, key)
     return _view_as(_sliced(array, alias, slices), shape)
@@ -362,4 +381,4 @@ class DeferredNumpy(_Deferring, mx.np.ndarray):
 
     @_or_real
     def _get_np_boolean_indexing(self, alias: Alias, key: NDArray, *_: Any) -> NDArray:
-        return alias.tracer.barrier("_contrib_boolean_mask", lambda real, mask: real[mask], [self, key])
+        return alias.tracer.graph_break("_contrib_boolean_mask", lambda real, mask: real[mask], [self, key])

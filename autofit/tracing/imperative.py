@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 import mxnet as mx
 from mxnet.ndarray import NDArray
@@ -18,13 +18,11 @@ from ..internals.arrays import spec_of
 from ..internals.hooks import Original
 from ..internals.interrupts import held
 from .deferred import Alias, Cell, alias_of, become_deferred
+from .recorder import Recorder
 from .results import LARGE
 from .tape import State, Tensor
 from .templates import outputs_of
 from .threads import thread
-
-if TYPE_CHECKING:
-    from .tracer import Tracer
 
 _TRACEABLE = (Effect.PURE, Effect.MASKS, Effect.DROPS_INSIDE)
 _METHODS = ("Cast", "slice")  # a deferred array notes these by itself, so no log has them
@@ -55,17 +53,17 @@ def _device_of(op: Operator, arrays: Sequence[NDArray], out: Any) -> str | None:
 
 
 def invoke(
-    tracer: Tracer, original: Original, handle: int, arrays: Any, keys: Any, values: Any, out: Any, *flags: bool
+    tracer: Recorder, original: Original, handle: int, arrays: Any, keys: Any, values: Any, out: Any, *flags: bool
 ) -> Any:
     known = _known(handle, tuple(keys), tuple(map(str, values)))
     effect = known.effects[mx.autograd.is_training()]
     begins = out is None and effect in _TRACEABLE and tracer.may_begin_bare(arrays) and _joins(tracer, known.op, arrays)
-    begins = begins and not tracer.begins_routine(known.key, arrays)
+    begins = begins and not tracer.begins_fast_path(known.key, arrays)
     if (
         out is None
         and (effect in _TRACEABLE or effect is Effect.SAMPLES)
         and known.op.name not in _METHODS
-        and tracer.goes_straight(known.key, arrays)
+        and tracer.takes_fast_path(known.key, arrays)
     ):
         return original(handle, arrays, keys, values, out, *flags)
     if begins:
@@ -90,14 +88,14 @@ def invoke(
                 made = tracer.named(tracer.note_tensors(known.op, inputs, specs, known.key), flags[0])
                 return made if len(made) > 1 or any(flags[1:]) else made[0]
     if effect not in (Effect.PURE, Effect.WRITES):
-        tracer.engine.before_draw(None if effect is Effect.UNKNOWN else _device_of(known.op, arrays, out))
+        tracer.dispatcher.before_draw(None if effect is Effect.UNKNOWN else _device_of(known.op, arrays, out))
     # An unknown operator may keep state in any real array, but a step's own values are only its data.
     state = [array for array in arrays[known.written] if effect is not Effect.UNKNOWN or alias_of(array) is None]
     targets = [*state, *([out] if isinstance(out, NDArray) else out or ())]
     if targets:
         tracer.before_write([array.handle.value for array in targets])
     if is_deferred and out is None:
-        return tracer.barrier(known.op.name, at_once, arrays)
+        return tracer.graph_break(known.op.name, at_once, arrays)
     if is_deferred and effect is Effect.WRITES:  # no gradient passes, so the step's graph is not left here
         return at_once(*(array.detach() if alias_of(array) and array is not out else array for array in arrays))
     made = at_once(*arrays)
@@ -106,7 +104,7 @@ def invoke(
     return made
 
 
-def _joins(tracer: Tracer, op: Operator, arrays: Sequence[NDArray]) -> bool:
+def _joins(tracer: Recorder, op: Operator, arrays: Sequence[NDArray]) -> bool:
     """Whether an operator on real arrays belongs to the step: it passes a gradient, or may be large."""
     if mx.autograd.is_recording() and any(native.graph_node(array).address for array in arrays):
         return any(tracer.tape.param_of(array) is not None or graphs.takes_gradient(array) for array in arrays)
@@ -114,7 +112,7 @@ def _joins(tracer: Tracer, op: Operator, arrays: Sequence[NDArray]) -> bool:
 
 
 def _assign(
-    tracer: Tracer, known: _Known, inputs: list[Tensor], specs: Sequence[Spec], out: Any, at_once: Callable[[], Any]
+    tracer: Recorder, known: _Known, inputs: list[Tensor], specs: Sequence[Spec], out: Any, at_once: Callable[[], Any]
 ) -> Any:
     """An operator with `out`, of which some input is deferred."""
     outs = [out] if isinstance(out, NDArray) else list(out)
@@ -133,7 +131,7 @@ def _assign(
     if any(tensor in inputs or (tensor.in_graph and not tensor.is_leaf) for tensor in written):
         raise mx.MXNetError("Inplace operations (+=, -=, x[:]=, etc) are not supported when recording with autograd.")
     for tensor in inputs:
-        tracer.engine.expose(tensor)
+        tracer.dispatcher.materialize(tensor)
     tracer.before_write([array.handle.value for array in outs])
     if not (recording and any(tensor.requires_grad and not tensor.is_leaf for tensor in inputs)):
         return at_once()
@@ -143,7 +141,7 @@ def _assign(
     specs = [spec_of(array) for array in outs]
     op = known.op if known.op.name == "_copyto" else op
     for array, tensor in zip(outs, tracer.note_tensors(op, inputs, specs)):
-        with held(tracer.engine.lock):
+        with held(tracer.dispatcher.lock):
             tracer.tape.detach()
         tracer.tape.store(tensor, become_deferred(array, Alias(tracer, Cell(tensor), tensor)))
     return out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Callable, Hashable, Iterable, Sequence
 
 from ..graph import traits
@@ -9,8 +10,10 @@ from ..graph.graph import Entry, Graph
 from ..graph.nodes import Compiled, Node, Value
 from ..graph.operators.own import ALIAS
 from ..internals.blocks import has_sparse_gradient
+from .expansion import OUTPUT, expand
 from .tape import Call, Invocation, Tensor
-from .templates import OUTPUT, expand
+
+_INLINED = 2  # a compiled graph of no more operators than this runs as imperative ones do
 
 
 def operators_behind(tensors: Iterable[Tensor], is_leaf: Callable[[Tensor], bool]) -> set[Call]:
@@ -57,6 +60,8 @@ class Snapshot:
         self.invocations: list[Invocation] = []
         self.nodes: list[Node] = []
         self.entries: dict[Value, Entry] = {}
+        self.leaves: list[Value] = []
+        self._in_order: list[Value] = []  # of their origins
         self._values: dict[Tensor, Value] = {}
         self._is_variable = is_variable
         calls = _in_order(calls)
@@ -78,8 +83,17 @@ class Snapshot:
                 if tensor is not None and not is_leaf(tensor):
                     self._values[tensor] = outputs[-1]
             node.outputs = tuple(outputs)
+            self._in_order += outputs
             self.calls.append(call)
             self.nodes.append(node)
+
+    def rebound(self, calls: list[Call], tensors: list[Tensor | None], invocations: list[Invocation]) -> Snapshot:
+        """The same graph, standing for others."""
+        other = copy.copy(self)
+        other.calls, other.tensors, other.invocations = calls, tensors, invocations
+        other.leaves, other._in_order = self.leaves[:], self._in_order[:]
+        other._values = {tensor: value for tensor, value in zip(tensors, self._in_order) if tensor is not None}
+        return other
 
     def _note_entry(self, call: Call, value: Value) -> None:
         if call.entry is not None and not (call.entry[0].is_bare and self._has_blocks):
@@ -98,6 +112,8 @@ class Snapshot:
             value = self._values[tensor] = Value(tensor.spec, None, takes, name, len(self.tensors))
             value.has_sparse_gradient = tensor.param is not None and has_sparse_gradient(tensor.param)
             self.tensors.append(tensor)
+            self.leaves.append(value)
+            self._in_order.append(value)
         return value
 
     def values_of(self, tensors: Iterable[Tensor]) -> list[Value]:
@@ -108,9 +124,14 @@ class Snapshot:
         assert tensor is not None
         return tensor
 
-    @property
-    def leaves(self) -> list[Value]:
-        return [value for value in dict.fromkeys(self._values.values()) if value.node is None]
+
+def eager_snapshot(calls: Sequence[Call]) -> Snapshot:
+    compiled = {
+        call.serial[0]: Compiled(number, call.body.template.is_static)
+        for number, call in enumerate(calls)
+        if call.body and (call.body.template.is_static or len(expand(call)) - len(call.specs) > _INLINED)
+    }
+    return Snapshot([each for call in calls for each in expand(call)], compiled=compiled)
 
 
 def signature(graph: Graph, leaves: Sequence[Value]) -> Hashable:

@@ -10,7 +10,7 @@ import enum
 import itertools
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any, Callable, Iterable, Iterator, Sequence
+from typing import Any, Callable, Iterable, Iterator, Sequence
 
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
@@ -21,9 +21,7 @@ from ..internals import blocks, graphs, native
 from ..internals.arrays import spec_of
 from ..internals.interrupts import held
 from .results import Results
-
-if TYPE_CHECKING:
-    from .templates import Body
+from .templates import Body
 
 _MOST_STALE_STORAGES = 1024
 _serials = itertools.count(1)
@@ -31,7 +29,7 @@ _serials = itertools.count(1)
 
 class State(enum.Enum):
     PENDING = "pending"  # it may yet run as the script wrote it
-    RUN = "run"  # it has, and can still be taken back
+    RUN = "run"  # it has, and can still be rolled back
     DETACHED = "detached"  # only a plan will run it
 
 
@@ -59,7 +57,7 @@ class Tensor:
     successor: Tensor | None = None  # after a write
     rewritten: NDArray | None = None  # of a leaf that was written to: the array itself, of which `data` is an old copy
     is_overwritten = False  # the script has written to it, and `successor` is what came of that
-    is_recipe = False  # it was found cheaper to compute when asked for than to keep
+    is_rematerialized = False  # it was found cheaper to compute when asked for than to keep
     cleared_at = 0  # the serial at which backward cleared its graph
 
     def __init__(self, spec: Spec) -> None:
@@ -122,7 +120,7 @@ class Call:
     mask: Any = None
     result: Any = None
     has_moved_statistics = False
-    undo: Callable[[], None] | None = None  # puts back what running as written has changed
+    undo: Callable[[], None] | None = None  # puts back what running eagerly has changed
 
     def __init__(self, op: Operator, inputs: Sequence[Tensor], recording: bool, training: bool) -> None:
         self.op, self.inputs, self.recording, self.training = op, inputs, recording, training
@@ -192,11 +190,11 @@ class Tape:
         self._leaves: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._stored: weakref.WeakSet[Tensor] = weakref.WeakSet()
         self._by_storage: dict[int, weakref.WeakSet[Tensor]] = {}
-        self._storing = threading.RLock()  # any thread may take an array as a leaf, outside the engine's lock
+        self._storing = threading.RLock()  # any thread may take an array as a leaf, outside the dispatcher's lock
 
     @property
     def run(self) -> list[Call]:
-        """The living calls that have run as written, and can be taken back."""
+        """The living calls that have run eagerly, and can be rolled back."""
         calls = [call for reference in self._run if (call := reference()) is not None and call.state is State.RUN]
         if len(calls) < len(self._run):
             self._run = [weakref.ref(call) for call in calls]
@@ -324,7 +322,7 @@ class Tape:
         self.pending = [*calls, *self.pending]
 
     def detach(self) -> None:
-        """Takes back all that has run as written, and leaves that and all that is pending to the planner."""
+        """Rolls back all that has run eagerly, and leaves that and all that is pending to the planner."""
         run, pending = self.run, self.pending
         for call in reversed(run):
             if call.undo is not None:

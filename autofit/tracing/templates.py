@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
 from typing import Any, Iterator, NamedTuple, Sequence
 
@@ -16,10 +17,9 @@ from ..internals import invoking
 from ..internals.arrays import computing_device
 from ..internals.graphs import symbol_json
 from ..internals.monitors import Monitor
-from .tape import Call, Tensor
 
 _MOST_LAYOUTS = 64
-OUTPUT = Operator("_copy")
+_serials = itertools.count()
 
 
 def _takes(op: Operator, specs: Sequence[Spec]) -> bool:
@@ -39,7 +39,7 @@ def outputs_of(op: Operator, inputs: tuple[Spec, ...], is_numpy_style: bool) -> 
     return [Spec(*each, next(iter(devices))) for each in found] if found else None
 
 
-class _Step(NamedTuple):
+class _Entry(NamedTuple):
     op: Operator | None  # None for an input
     inputs: Sequence[tuple[int, int]]
     name: str
@@ -49,11 +49,11 @@ class Template:
     """A hybridized block's symbol."""
 
     def __init__(self, symbol: mx.sym.Symbol, is_static: bool) -> None:
-        self.symbol, self.is_static = symbol, is_static
+        self.symbol, self.is_static, self.serial = symbol, is_static, next(_serials)
         self.is_numpy_style = type(symbol) is not mx.sym.Symbol
         parsed = symbol_json(symbol)
         self.steps = [
-            _Step(_operator(node), [link[:2] for link in node["inputs"]], node["name"]) for node in parsed["nodes"]
+            _Entry(_operator(node), [link[:2] for link in node["inputs"]], node["name"]) for node in parsed["nodes"]
         ]
         self.heads = [link[:2] for link in parsed["heads"]]
         self._inputs = [number for number, step in enumerate(self.steps) if step.op is None]
@@ -75,7 +75,7 @@ class Template:
             is_random=any(traits.is_random(op, training) for op in self._ops),
             draws=any(traits.draws(op, training) for op in self._ops),
             is_urgent=any(traits.is_urgent(op, training) for op in self._ops),
-            meeting=next(filter(None, (_meeting(op, training) for op in self._ops)), None),
+            collective=next(filter(None, (collective_of(op, training) for op in self._ops)), None),
             statistics=[at for at in read if at is not None and at in self.states],
         )
 
@@ -113,7 +113,7 @@ class Facts(NamedTuple):
     is_random: bool
     draws: bool  # from MXNet's generators, which a fused RNN's dropout does not
     is_urgent: bool  # it must run at the script's line
-    meeting: tuple[str, int] | None  # its first SyncBatchNorm's key, and the number of devices
+    collective: tuple[str, int] | None  # its first SyncBatchNorm's key, and the number of devices
     statistics: Sequence[int]  # the inputs that its passes move, as live BatchNorm does
 
 
@@ -121,7 +121,7 @@ def _moves_state(op: Operator, training: bool) -> bool:
     return traits.is_live_batchnorm(op, training) or traits.effect(op, training) is Effect.HAS_STATE
 
 
-def _meeting(op: Operator, training: bool) -> tuple[str, int] | None:
+def collective_of(op: Operator, training: bool) -> tuple[str, int] | None:
     return (op.attrs.get("key", ""), op.get("ndev")) if traits.is_synchronised(op, training) else None
 
 
@@ -147,60 +147,3 @@ class Body(NamedTuple):
     specs: Sequence[Sequence[Spec]]
     flows: Sequence[bool]
     monitor: Monitor | None
-
-
-def facts_of(call: Call) -> Facts:
-    if call.body is not None:
-        return call.body.template.facts[call.training]
-    op, training = call.op, call.training
-    if call.is_random:
-        return _PLAIN._replace(is_random=True, draws=traits.draws(op, training))
-    if not traits.is_live_batchnorm(op, training):
-        return _PLAIN
-    return _PLAIN._replace(meeting=_meeting(op, training), statistics=(3, 4))
-
-
-def state_of(call: Call) -> Sequence[Tensor]:
-    """The running statistics that it reads, whether it moves them or not."""
-    return (
-        [call.inputs[at] for at in call.body.template.states] if call.body else call.inputs[record_of(call.op).writes]
-    )
-
-
-_PLAIN = Facts(False, False, False, None, ())
-
-
-def expand(call: Call) -> Sequence[Call]:
-    """The call's single operators. Each output of a compiled graph gets a copy of its own, which runs as a view."""
-    if call.body is None:
-        return [call]
-    if call.inner:
-        return call.inner
-    _, template, specs, flows, _ = call.body
-    given, made = iter(call.inputs), []
-    inner: list[Call] = []
-
-    def add(op: Operator, inputs: list[Tensor], outputs: Sequence[Tensor | None], its_specs: Any, name: str) -> None:
-        each = Call(op, inputs, call.recording, call.training)
-        each.serial, each.block, each.line = (call.serial[0], len(inner)), name, call.line
-        each.is_random = traits.is_random(op, call.training)
-        each.set_outputs(outputs, its_specs)
-        for tensor in filter(None, outputs):
-            tensor.producer = each
-        inner.append(each)
-
-    for (op, sources, name), its_specs, flow in zip(template.steps, specs, flows):
-        if op is None:
-            made.append([next(given)])
-            continue
-        if not sources:
-            op = invoking.placed(op, its_specs[0])
-        made.append([Tensor(spec) for spec in its_specs])
-        for tensor in made[-1]:
-            tensor.requires_grad = flow
-        add(op, [made[number][index] for number, index in sources], made[-1], its_specs, name)
-    for output, (number, index) in zip(call.outputs, template.heads):
-        if output is not None and output.call is call:
-            add(OUTPUT, [made[number][index]], [output], [output.spec], call.block)
-    call.inner = inner
-    return inner

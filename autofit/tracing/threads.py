@@ -41,7 +41,7 @@ class _Thread(threading.local):
     prefix = 0
     # How often a step makes each call, by its signature.
     log: Counter[Hashable] | None = None  # of a traced step
-    expected: dict[Hashable, int] | None = None  # what is left of a step that goes straight through
+    expected: dict[Hashable, int] | None = None  # what is left of a step that takes the fast path
 
     def __init__(self) -> None:
         self.sparse: dict[int, NDArray] = {}

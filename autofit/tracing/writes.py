@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Sequence
+import collections
+from typing import Iterable, Sequence
 
 from mxnet.ndarray import NDArray
 
 from ..devices import recovery
 from ..graph.nodes import Operator
-from ..internals import blocks, invoking, native
+from ..internals import blocks, calling, native
 from ..internals.arrays import allocated
 from .tape import Call, State, Tape, Tensor
 
 
-def protect(tape: Tape, tensors: Sequence[Tensor]) -> None:
+def protect(tape: Tape, tensors: Iterable[Tensor], harmless_reads: Iterable[Tensor]) -> None:
     """Before autofit's own writes to running statistics, which only calls in predict mode can see."""
+    harmless = collections.Counter(harmless_reads)
     for tensor in tape.stored_in({each.storage for each in tensors}):
-        if (
-            (tensor.is_detached or not tensor.waiting)
-            and tensor.is_leaf
-            and tensor.rewritten is None
-            and tensor.readers > tensors.count(tensor)
-        ):
+        is_read = tensor.readers > harmless[tensor] and (tensor.is_detached or not tensor.waiting)
+        if is_read and tensor.is_leaf and tensor.rewritten is None:
             preserve(tape, tensor)
 
 
@@ -49,10 +47,10 @@ def preserve(tape: Tape, tensor: Tensor) -> None:
         copy = (
             array.copy()
             if array.stype != "default"
-            else invoking.invoke(Operator("_copyto"), [array], allocated(tensor.spec))[0]
+            else calling.invoke(Operator("_copyto"), [array], allocated(tensor.spec))[0]
         )
         # The engine does not order writes from outside, and a pass that has failed may have left its error on state.
-        if (tensor in tape.shared or tensor.is_state) and not recovery.record.is_meeting:
+        if (tensor in tape.shared or tensor.is_state) and not recovery.record.is_in_collective:
             copy.wait_to_read()
         tape.store(tensor, copy)
         tensor.rewritten = array

@@ -41,7 +41,7 @@ def _train(is_fitted):
             trainer.step(ROWS)
             nd.waitall()
             allocations.append(card.read().allocations - before)
-    pinned = session.running().context.spill("gpu(0)").nbytes if is_fitted else 0
+    pinned = session.running().runtime.spill("gpu(0)").nbytes if is_fitted else 0
     return Run(getattr(trainer, "plan", None), card.read(), allocations, pinned)
 
 

@@ -2,7 +2,7 @@
 
 The error is the largest relative one among the first step's gradient and BatchNorm statistics, the weights' movement
 in the later steps, and the values that the script logs. Times are of the fastest step after the first. The simulated
-card has no timing, and computes no sparse operator.
+card runs without its clock here, and computes no sparse operator.
 """
 
 from __future__ import annotations

@@ -97,7 +97,7 @@ def _run(name: str, scale: int, steps: int, limit: int | None, is_on_card: bool)
             if not number:
                 with gauge.paused():
                     np.savez(first, **_state(program))
-        peak, plans = gauge.peak, dict(session.running().context.reporter.plans) if limit else {}
+        peak, plans = gauge.peak, dict(session.running().runtime.reporter.plans) if limit else {}
         first.seek(0)
         results, last = dict(np.load(first)), _state(program)
     # The first step's gradient and statistics, and how far the later steps have moved the weights.

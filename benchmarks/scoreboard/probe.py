@@ -57,7 +57,7 @@ class Values:
 def _latest_plans():
     session = sys.modules.get("autofit.session")
     running = session and session.running()
-    return list(running.context.reporter.plans.items()) if running else []
+    return list(running.runtime.reporter.plans.items()) if running else []
 
 
 def _described(plans):

@@ -10,7 +10,7 @@ from mxnet import autograd, gluon
 from mxnet.gluon.contrib import estimator
 
 import autofit
-from autofit.execution.machine import Machine
+from autofit.execution.executor import Executor
 from tests.support import nets
 from tests.support.isolation import isolated
 
@@ -171,7 +171,7 @@ def test_an_incomplete_gradient_is_not_sent_to_other_workers(is_attached):
     net = small()
     trainer = Averaging(net.collect_params(), workers=2)
     with autofit.attach(trainer, net, micro_batch=4) if is_attached else autofit.enable(micro_batch=4):
-        with mock.patch.object(Machine, "backward", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        with mock.patch.object(Executor, "_backward", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
             nets.backward(net, X, Y)
         with pytest.raises(autofit.UsageError, match="incomplete"):
             trainer.allreduce_grads()

@@ -44,7 +44,7 @@ def asked_to_offload_by_one_worker(trainer, net, x):
     net(x)
     split(trainer, net, x)
     if hvd.rank():
-        autofit.session.running().context.offload_states("cpu(0)")
+        autofit.session.running().runtime.offload_states("cpu(0)")
 
 
 def with_a_mean_over_workers(outputs):

@@ -1,6 +1,8 @@
 """The simulated card's own test: plain Gluon gives the CPU's values on it, and a card's known ways show."""
 
 import os
+import signal
+import time
 
 import mxnet as mx
 import numpy as np
@@ -10,10 +12,13 @@ from mxnet.gluon import nn, rnn
 
 from autofit.sizes import GIB, MIB
 from tests.support import card
-from tests.support.card import on_card
+from tests.support.card import CLOCKED, on_card
 from tests.support.isolation import Crashed, isolated
+from tests.support.nets import stack
 
 GPU = mx.gpu()
+# The clock's constants are repeated here, because every target of benchmarks.pace depends on them.
+FLOPS, DEVICE_SPEED, PCIE_SPEED, KERNEL, PRODUCT = 13.5e12, 750e9, 12e9, 10e-6, 85e-6
 CELLS = {"LSTM": rnn.LSTMCell, "GRU": rnn.GRUCell, "RNN": lambda units, **named: rnn.RNNCell(units, "relu", **named)}
 
 
@@ -112,3 +117,104 @@ def test_errors_and_crashes_come_back():
         on_card(divmod, 1, 0)
     with pytest.raises(Crashed, match="exit status 3"):
         on_card(os._exit, 3)
+
+
+def nonzeros_after_a_copy_to_the_host(size):
+    here = nd.ones(size)
+    nd.ones(size, GPU).copyto(here)
+    return np.count_nonzero(here.asnumpy())
+
+
+@pytest.mark.parametrize("size", [3, MIB + 3])
+def test_an_array_without_values_reaches_the_host_as_zeros(size):
+    assert on_card(nonzeros_after_a_copy_to_the_host, size, env={"SIMGPU_VALUES_MIB": 0}) == 0
+
+
+def work_of(action, number=0):
+    """The modelled seconds that an action adds to each lane of a card."""
+    nd.waitall()
+    before = card.busy_seconds(number)
+    action()
+    nd.waitall()
+    return card.Lanes(*np.subtract(card.busy_seconds(number), before))
+
+
+def work_of_operator(name, shapes, dtype="float32", **attributes):
+    inputs = [nd.zeros(shape, GPU, dtype) for shape in shapes]
+    return work_of(lambda: getattr(nd, name)(*inputs, **attributes))
+
+
+def test_an_elementwise_operator_is_charged_for_its_traffic():
+    work = on_card(work_of_operator, "elemwise_add", [(4 * MIB,)] * 2, env=CLOCKED)
+    assert work == pytest.approx((KERNEL + 3 * 16 * MIB / DEVICE_SPEED, 0, 0))
+
+
+@pytest.mark.parametrize(
+    ("name", "shapes", "attributes", "multiply_adds"),
+    [
+        ("dot", [(512, 1024), (1024, 2048)], {}, 512 * 1024 * 2048),
+        ("batch_dot", [(8, 256, 512), (8, 512, 1024)], {}, 8 * 256 * 512 * 1024),
+        (
+            "Convolution",
+            [(8, 64, 34, 34), (128, 64, 3, 3), (128,)],
+            {"kernel": (3, 3), "num_filter": 128},
+            8 * 128 * 32 * 32 * 64 * 9,
+        ),
+    ],
+    ids=["dot", "batch_dot", "Convolution"],
+)
+def test_a_large_product_is_charged_for_its_arithmetic(name, shapes, attributes, multiply_adds):
+    work = on_card(work_of_operator, name, shapes, env=CLOCKED, **attributes)
+    assert work.compute == pytest.approx(KERNEL + PRODUCT + 2 * multiply_adds / FLOPS)
+
+
+def test_a_product_in_float16_is_faster():
+    work = on_card(work_of_operator, "dot", [(1024, 1024)] * 2, "float16", env=CLOCKED)
+    assert work.compute == pytest.approx(KERNEL + PRODUCT + 2 * 1024**3 / FLOPS / 2.7)
+
+
+def test_no_work_is_counted_without_the_clock():
+    assert on_card(work_of_operator, "relu", [(64,)]) == (0, 0, 0)
+
+
+def work_of_copies():
+    here, there = nd.zeros(4 * MIB), nd.zeros(4 * MIB, mx.gpu(1))
+    return [work_of(lambda: here.copyto(there), 1), work_of(lambda: there.copyto(here), 1), card.busy_seconds(0)]
+
+
+def test_a_copy_is_charged_to_the_lane_of_its_direction_on_its_own_card():
+    to_card, to_host, other_card = on_card(work_of_copies, cards=2, env=CLOCKED)
+    seconds = KERNEL + 16 * MIB / PCIE_SPEED
+    assert to_card == pytest.approx((0, seconds, 0))
+    assert to_host == pytest.approx((0, 0, seconds))
+    assert other_card == (0, 0, 0)
+
+
+def waited_and_modelled():
+    x = nd.zeros((8192, 8192), GPU)
+    nd.dot(x, x).wait_to_read()
+    start = time.monotonic()
+    work = work_of(lambda: nd.dot(x, x))
+    return time.monotonic() - start, work.compute
+
+
+def test_a_wait_lasts_until_the_modelled_work_is_done():
+    waited, modelled = on_card(waited_and_modelled, env=CLOCKED)
+    assert waited >= modelled > 0.08  # load can only lengthen the wait
+
+
+def work_of_three_activations():
+    net, x = stack(*map(nn.Activation, ("relu", "tanh", "sigmoid"))), nd.zeros(4 * MIB, GPU)
+    net.hybridize()
+    return work_of(lambda: net(x)).compute
+
+
+@pytest.mark.parametrize(("fusion", "kernels"), [(0, 3), (1, 1)])
+def test_fusion_makes_one_kernel_of_a_pointwise_chain(fusion, kernels):
+    seconds = on_card(work_of_three_activations, env={**CLOCKED, "MXNET_USE_FUSION": fusion})
+    assert seconds == pytest.approx(kernels * (KERNEL + 2 * 16 * MIB / DEVICE_SPEED))
+
+
+def test_fusion_is_refused_where_values_are_wanted():
+    with pytest.raises(Crashed, match=f"exit status {-signal.SIGABRT}"):
+        on_card(work_of_three_activations, env={"MXNET_USE_FUSION": 1})

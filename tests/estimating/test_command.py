@@ -36,6 +36,11 @@ class Pair(nn.Block):
 def distance(outputs, labels):
     return (outputs[0] - labels).abs() + outputs[1].sum()
 
+def in_numpy_style():
+    from mxnet import npx
+    npx.set_np()
+    return words()
+
 def nothing():
     pass
 """
@@ -232,3 +237,12 @@ def test_a_damaged_file_gets_one_line(complaint, tmp_path, damage):
 def test_a_huge_file_is_not_read(complaint):
     os.truncate("net-symbol.json", 1000 * LARGEST_FILE)
     assert "the limit is 64 MiB" in complaint(f"net-symbol.json {SHAPE}")
+
+
+def test_a_function_that_turns_on_the_numpy_interface(reports):
+    (classic,) = reports("my_models:words --shape 1,5 --method shapes")
+    try:
+        (found,) = reports("my_models:in_numpy_style --shape 1,5 --method shapes")
+    finally:
+        mx.npx.reset_np()
+    assert [each["peak_bytes"] for each in found["batches"]] == [each["peak_bytes"] for each in classic["batches"]]

@@ -131,6 +131,14 @@ def _written_into_a_buffer(dense, x):
     return dense(buffer)
 
 
+def _assigned_and_printed(dense, x):
+    with autograd.pause():
+        buffer, doubled = nd.zeros(x.shape), x * 2
+        buffer[:, 0], doubled[0] = x[:, 1], 0
+    print(doubled)
+    return dense(buffer + doubled)
+
+
 @pytest.mark.parametrize(
     "function",
     [
@@ -140,6 +148,8 @@ def _written_into_a_buffer(dense, x):
         lambda dense, x: dense(x.astype("int32").astype("float32").detach().copy() + nd.arange(7, ctx=x.context)),
         lambda dense, x: dense(nd.maximum(x, nd.random.normal(shape=x.shape))[..., :3]),
         _written_into_a_buffer,
+        _assigned_and_printed,
+        lambda dense, x: dense(mx.np.tanh(x.as_np_ndarray()).as_nd_ndarray()),
     ],
 )
 def test_shapes_follow_code_that_is_written_for_arrays(function):
@@ -154,6 +164,13 @@ def test_a_net_that_reads_values_is_only_measured():
         autofit.estimate(net, (2, 6000, 7), method="shapes")
     twin = autofit.estimate(Forward(lambda dense, x: dense(x * 2)), (2, 6000, 7), method="shapes")
     assert autofit.estimate(net, (2, 6000, 7)).peak_bytes(200) == pytest.approx(twin.peak_bytes(200), rel=0.4)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_shape_that_depends_on_values_is_named_as_the_cause(mode):
+    chosen = nn.HybridLambda(lambda F, x: F.contrib.boolean_mask(x, x.sum(axis=1)))
+    with pytest.raises(autofit.UsageError, match=r"is not settled.*measured"):
+        autofit.estimate(in_mode(stack(chosen, nn.Dense(4)), mode), (2, 7), method="shapes")
 
 
 class Masked(gluon.HybridBlock):

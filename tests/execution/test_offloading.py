@@ -14,7 +14,7 @@ import pytest
 
 import autofit
 from autofit.devices import host
-from autofit.planning.store import cache_folder
+from autofit.history.store import cache_folder
 from tests.planning.test_layer_by_layer import IMAGES, residual
 from tests.support import nets
 from tests.support.card import on_card

@@ -7,7 +7,7 @@ from mxnet import autograd, nd
 from mxnet.gluon import nn
 
 import autofit
-from autofit.internals import hooks, native
+from autofit.internals import fences, hooks
 from tests.support import memcap, nets
 from tests.support.isolation import isolated
 
@@ -21,7 +21,7 @@ def third_step(name, parts, may_queue):
     build, x, y = nets.workload(name) if name != "wide" else (wide_output, nets.numbers(64, 128, 16), None)
     net = nets.ready(build, "hybrid", x[:1])
     _trainer = autofit.Trainer(net, "sgd", micro_batch=64 // parts)
-    with mock.patch.object(native, "can_fence", lambda: may_queue):
+    with mock.patch.object(fences, "can_fence", lambda: may_queue):
         for _ in range(3):
             nd.waitall()
             memcap.reset_peak()

@@ -37,6 +37,10 @@ def _ints(x, *shape):
     return nd.ones(shape, x.context)
 
 
+def _numpys_outer_difference(x):
+    return (x.expand_dims(1).as_np_ndarray() - x.as_np_ndarray()).as_nd_ndarray()
+
+
 OPERATORS = {
     "MaxPool2D": _layer(nn.MaxPool2D),
     "GroupNorm": _layer(lambda: nn.GroupNorm(4)),
@@ -46,6 +50,7 @@ OPERATORS = {
     "Conv2D, colours": _layer(lambda: nn.Conv2D(32, 7, 2, 3), (4, 3, 128, 128)),
     "Conv2DTranspose, odd": _layer(lambda: nn.Conv2DTranspose(21, 8, 4, 2, use_bias=False), (4, 21, 32, 32)),
     "broadcast_sub, outer": _op(lambda x: x.expand_dims(0) - x.expand_dims(1), (128, 64)),
+    "numpy's subtract, outer": _op(_numpys_outer_difference, (128, 64)),
     "a mask": _op(lambda x: (x + 1) * (x > 0)),
     "topk": _op(lambda x: nd.topk(x, k=100, ret_typ="value")),
     "split": _op(lambda x: nd.split(x, 4, axis=1)[0]),

@@ -24,7 +24,7 @@ def _of_operator(name):
 
 def _of_net(name, hybridize=False, **options):
     build, shape = NETS[name]
-    return compare(functools.partial(build, hybridize), shape, as_written=hybridize, **options)
+    return compare(functools.partial(build, hybridize), shape, eager=hybridize, **options)
 
 
 @pytest.mark.parametrize("name", OPERATORS)

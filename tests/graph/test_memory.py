@@ -61,7 +61,7 @@ def test_an_unknown_operator_saves_everything():
 
 def test_only_plain_gluon_has_static_buffers():
     nodes, outputs = chain("tanh", "tanh", "tanh", compiled=Compiled(0, is_static=True))
-    plain, ours = (footprint(nodes, PLAIN, outputs=outputs, heads=outputs, as_written=each) for each in (True, False))
+    plain, ours = (footprint(nodes, PLAIN, outputs=outputs, heads=outputs, eager=each) for each in (True, False))
     assert plain.static >= 2 * MIB and ours.static == 0
 
 
@@ -73,15 +73,15 @@ def test_a_measured_workspace_replaces_the_guess():
     assert footprint([node], backend, outputs=(), heads=node.outputs).workspace == 8 * MIB
 
 
-@pytest.mark.parametrize("as_written", [False, True])
-def test_its_time_grows_with_the_graph(as_written):
+@pytest.mark.parametrize("eager", [False, True])
+def test_its_time_grows_with_the_graph(eager):
     def seconds(count):
         x = leaf(8, 8, requires_grad=True)
         nodes = [node_of(Operator("broadcast_mul"), [x, x], compiled=Compiled(0, False))]
         for _ in range(count):
             nodes.append(nodes[0].on([nodes[-1].outputs[0], x]))
         start = time.process_time()
-        footprint(nodes, PLAIN, outputs=(), heads=nodes[-1].outputs, as_written=as_written)
+        footprint(nodes, PLAIN, outputs=(), heads=nodes[-1].outputs, eager=eager)
         return time.process_time() - start
 
     assert seconds(10_000) < 40 * max(seconds(1000), 0.02)

@@ -8,12 +8,13 @@ import mxnet as mx
 from mxnet import autograd, nd
 
 from autofit.devices.backends import backend_of
+from autofit.estimating.shape_tracer import tracing_shapes
 from autofit.graph import traits
 from autofit.graph.memory import footprint
 from autofit.graph.nodes import inputs_of
 from autofit.internals import native
-from autofit.internals.dry_run import running_dry
-from autofit.internals.invoking import invoke
+from autofit.internals.calling import invoke
+from autofit.tracing.snapshots import eager_snapshot
 from tests.support import card, memcap
 
 
@@ -31,9 +32,10 @@ class _Driver:
 
 def graph_of(net, shapes, ctx, training):
     """The nodes of `net` on inputs of these shapes, and its output."""
-    with running_dry(net, ctx) as recording, autograd.record() if training else autograd.pause():
-        output = net(*(recording.leaf(shape, "float32") for shape in shapes))
-    return recording.nodes, output.value
+    with tracing_shapes(net, ctx) as tracer, autograd.record() if training else autograd.pause():
+        output = tracer.tensor_of(net(*(tracer.placeholder(shape, "float32") for shape in shapes)))
+    snapshot = eager_snapshot(tracer.tape.pending)
+    return snapshot.nodes, snapshot.value_of(output)
 
 
 def run_nodes(nodes, leaves):
@@ -62,12 +64,12 @@ def _settle():
     time.sleep(0.02)  # the engine frees the last arrays after the wait
 
 
-def compare(build, *shapes, as_written=False, training=True, grad_req="write", gpu=False):
+def compare(build, *shapes, eager=False, training=True, grad_req="write", gpu=False):
     """What a steady step takes, and what the model says. `build()` gives a block whose output is the head."""
     net, ctx, meter = build(), mx.gpu() if gpu else mx.cpu(), _Driver if gpu else memcap
     nodes, head = graph_of(net, shapes, ctx, training)
     with ctx:
-        if as_written:
+        if eager:
             inputs = [nd.ones(shape) for shape in shapes]
             for param in net.collect_params().values():
                 param.grad_req = param.grad_req.replace("write", grad_req)
@@ -83,7 +85,7 @@ def compare(build, *shapes, as_written=False, training=True, grad_req="write", g
         gradient, busy = nd.ones(head.shape), [nd.ones((1200, 1200)) for _ in range(2)]
         _settle()
         base = meter.live() - native.workspaces(ctx).nbytes()
-        if as_written:
+        if eager:
             net.initialize(mx.init.Zero())
         for step in range(3):
             if step == 1:
@@ -91,17 +93,17 @@ def compare(build, *shapes, as_written=False, training=True, grad_req="write", g
             if step == 2:
                 nd.linalg.syrk(busy[0], out=busy[1])  # so that Python gets ahead of the engine
             with autograd.record() if training else autograd.pause():
-                output = net(*inputs) if as_written else run_nodes(nodes, leaves)
+                output = net(*inputs) if eager else run_nodes(nodes, leaves)
             if step == 1:
                 _settle()
                 held = meter.live()
             if training:
-                with native.unbulked_backward() if not as_written else autograd.pause():
+                with native.unbulked_backward() if not eager else autograd.pause():
                     output.backward(gradient)
             _settle()
             del output
             _settle()
-        if as_written:
+        if eager:
             params = net.collect_params().values()
             base += sum(
                 backend_of(ctx).allocated(param.data().size * 4) * (1 + (param.grad_req != "null")) for param in params
@@ -114,7 +116,7 @@ def compare(build, *shapes, as_written=False, training=True, grad_req="write", g
         outputs=[head],
         heads=[head] * training,
         record=training,
-        as_written=as_written,
+        eager=eager,
         adding=adding,
     )
     kept = found.workspace + found.cached

@@ -23,7 +23,7 @@ def books_and_driver(cards, options):
     with autograd.record():
         losses = [net(x) for x in gluon.utils.split_and_load(nets.numbers(cards, 1024), devices)]
     autograd.backward(losses)
-    books = [session.running().context.books.standing(str(device)).trained for device in devices]
+    books = [session.running().runtime.tracker.persistent(str(device)).trained for device in devices]
     trainer.step(cards)
     mx.nd.waitall()
     return books, [card.read(at).held - before[at] for at in range(cards)]

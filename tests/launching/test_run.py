@@ -130,7 +130,7 @@ class TestPassingThrough:
 
 # Tells the launcher what a training process would, and prints the size that it may try.
 TRYING = """
-    from autofit.planning import notes
+    from autofit.history import notes
     size = notes.ceiling("net") or 64
     print(size, flush=True)
     notes.note("trainer")
@@ -239,17 +239,17 @@ class TestRealTraining:
     def test_restarts_shrink_without_a_cache(self, script):
         dying = f"""
             import autofit
-            from autofit.execution.machine import Machine
-            from autofit.stepping.as_written import AsWritten
-            apply = Machine._apply
+            from autofit.execution.executor import Executor
+            from autofit.stepping.eager import Eager
+            forward = Executor._forward
 
-            def dying(machine, step, node, inputs):
-                if node.op.name == "FullyConnected" and len(inputs[0]) > 16:
+            def dying(executor, step, *rest):
+                if any(node.op.name == "FullyConnected" and node.inputs[0].shape[0] > 16 for node in step.nodes):
                     raise autofit.OutOfMemoryError("the device stays unusable")
-                return apply(machine, step, node, inputs)
+                return forward(executor, step, *rest)
 
-            Machine._apply = dying
-            AsWritten._run = lambda *_: {KILL}
+            Executor._forward = dying
+            Eager._run = lambda *_: {KILL}
         """
         env = {"AUTOFIT_CACHE": "0", **IN_THE_REPOSITORY}
         done = run("--recompute", "never", script(NET, dying, TRAINING), env=env)

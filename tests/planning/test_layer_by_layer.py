@@ -123,7 +123,7 @@ def train(build, shape, limit=None, dtype="float32", mode="hybrid"):
     results = {"gradient": nets.gradient(net).astype(float), "statistics": moved, "loss": loss.asnumpy()}
     if limit is not None:
         assert "layer by layer" in trainer.plan.reason and trainer.plan.is_exact and trainer.plan.recompute
-        assert max(ran.rows(seen, "BatchNorm")) < shape[0]
+        assert max(ran.rows(seen, "BatchNorm") | ran.rows(seen, "_moments")) < shape[0]
         trainer.close()
     return results
 

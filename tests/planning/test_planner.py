@@ -1,27 +1,30 @@
 """The planner on generated chains of layers. Nothing runs: needs are the memory model's."""
 
 import cProfile
+import itertools
 import pstats
 from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from autofit.graph.graph import Entry, Graph
 from autofit.graph.memory import Backend
 from autofit.graph.nodes import Node, Operator, Spec, Value
 from autofit.planning import strategies
+from autofit.planning.costs import of_program
 from autofit.planning.plan import equal_sizes, part_sizes
-from autofit.planning.planner import Planner, Request
-from autofit.planning.program import Setting
+from autofit.planning.planner import Planner
+from autofit.planning.program import Configuration
+from autofit.planning.request import Request
 from autofit.planning.scheduling import Draft, leanest, schedule
 from autofit.planning.strategies import Checkpoint, MicroBatches, Whole
 from autofit.planning.validation import validate
 from autofit.splitting.assignment import assign_rows
 
-SETTING = Setting(Backend(gpu=False, mkldnn=False))
+SETTING = Configuration(Backend(gpu=False, mkldnn=False))
 CARD = Backend(gpu=True, mkldnn=False)
 widths = st.lists(st.sampled_from([1024, 2048, 4096]), min_size=6, max_size=12)
 few = settings(max_examples=25)
@@ -121,8 +124,8 @@ def test_floors_rise_to_the_need_and_a_shared_memo_changes_nothing(data, widths,
     for _ in range(3):
         stages = data.draw(mixed_stages(graph))
         offloaded = data.draw(st.sets(st.sampled_from([node.outputs[0] for node in graph.nodes[:-1]])))
-        demand = schedule(graph, stages, Setting(backend, offloaded)).demand
-        draft, unasked = (Draft(graph, stages, Setting(backend, offloaded, memo=memo)) for _ in range(2))
+        demand = schedule(graph, stages, Configuration(backend, offloaded)).demand
+        draft, unasked = (Draft(graph, stages, Configuration(backend, offloaded, memo=memo)) for _ in range(2))
         while draft.refine():
             assert draft.floor <= demand.need
         assert draft.floor == demand.need and draft.program.demand == demand
@@ -151,7 +154,7 @@ def test_a_plan_that_stores_too_much_is_dropped_without_the_memory_model(footpri
 
 def test_a_search_models_no_stage_twice(footprints):
     graph = chain(256, [1024] * 40, batchnorm=True)
-    request = Request(Setting(CARD), 8 << 20, pool_room=8 << 20)
+    request = Request(Configuration(CARD), 8 << 20, pool_room=8 << 20)
     program = Planner(graph, assign_rows(graph), request).choose()
     assert program.need <= request.room and footprints.called
     footprints.reset_mock()
@@ -164,7 +167,7 @@ def test_a_search_grows_in_proportion_to_the_graph(room):
     def calls_for_each_layer(depth):
         graph = chain(256, [1024] * depth, batchnorm=True)
         with cProfile.Profile() as profile:
-            planner = Planner(graph, assign_rows(graph), Request(Setting(CARD), room, pool_room=room))
+            planner = Planner(graph, assign_rows(graph), Request(Configuration(CARD), room, pool_room=room))
             assert planner.choose().need <= room
         return pstats.Stats(profile).total_calls / depth / planner.tries
 
@@ -176,3 +179,27 @@ def test_part_sizes_are_those_of_every_number_of_parts():
         for most in (1, 2, 32, rows):
             assert part_sizes(rows, most) == sorted({max(equal_sizes(rows, n)) for n in range(2, min(most, rows) + 1)})
     assert len(part_sizes(1 << 24, 1 << 24)) < 1 << 13
+
+
+def every_draft(graph, config):
+    """Each number of equal parts, and each way to keep or recompute the layers between any cuts."""
+    nodes, splits, rows = graph.nodes, assign_rows(graph).splits, graph.nodes[0].outputs[0].shape[0]
+    is_live = any(node.op.name == "BatchNorm" for node in nodes)
+    for count in () if is_live else range(2, 33):
+        yield Draft(graph, [MicroBatches(nodes, splits, equal_sizes(rows, count))], config)
+    places = [at for at, node in enumerate(nodes) if at and node.op.name == "FullyConnected"]
+    for fates in itertools.product((None, Whole, Checkpoint), repeat=len(places)):
+        cuts = [(at, kind) for at, kind in zip(places, fates) if kind] + [(len(nodes), Whole)]
+        starts = [0, *(at for at, _ in cuts)]
+        yield Draft(graph, [kind(nodes[start:stop]) for start, (stop, kind) in zip(starts, cuts)], config)
+
+
+@settings(max_examples=12)
+@given(st.lists(st.sampled_from([512, 2048, 4096]), min_size=4, max_size=6), st.booleans(), st.floats(0.3, 0.9))
+def test_the_choice_is_about_as_fast_as_the_best_of_all(widths, batchnorm, share):
+    graph, config = chain(4096, widths, batchnorm), Configuration(SETTING.backend)
+    room = int(share * whole_need(graph))
+    best = min((of_program(each.program) for each in every_draft(graph, config) if each.fits(room)), default=None)
+    assume(best is not None)
+    program = planned(graph, room)
+    assert program.need <= room and of_program(program) <= 1.05 * best

@@ -47,7 +47,7 @@ def with_steps(change):
 
 def offloading_an_input():
     program = recomputed(chain(8, [16, 16]))
-    return replace(program, setting=replace(SETTING, offloaded=set(program.graph.entries)))
+    return replace(program, config=replace(SETTING, offloaded=set(program.graph.entries)))
 
 
 def without_its_target():

@@ -11,8 +11,8 @@ import pytest
 
 from autofit.cli import main
 from autofit.execution.batchnorm import Statistics
+from autofit.execution.executor import Executor
 from autofit.execution.gradients import ParameterSums
-from autofit.execution.machine import Machine
 from autofit.selftest import CHECKS, process, runner
 from autofit.selftest.workloads import MODES
 from tests.support.card import on_card
@@ -27,28 +27,31 @@ def losing_earlier_parts(sums, begin=ParameterSums.begin):
     begin(sums)
 
 
-def with_one_seed(machine, *args, run_part=Machine.run_part):
+def with_one_seed(executor, *args, part=Executor._part):
     mx.random.seed(1)
-    return run_part(machine, *args)
+    return part(executor, *args)
 
 
-def with_the_first_parts(statistics, moving, updates=Statistics.updates):
-    statistics._seen = {origin: {0: parts[0]} for origin, parts in statistics._seen.items()}
-    return updates(statistics, moving)
+def with_the_first_parts(statistics, moving, update=Statistics.update):
+    firsts = {
+        tuple(each.origin for each in measured): (measured, vector) for measured, vector in statistics._seen[::-1]
+    }
+    statistics._seen = list(firsts.values())
+    return update(statistics, moving)
 
 
 LOST_PARTS = ("execution.gradients.ParameterSums.begin", losing_earlier_parts, "off by")
 FAULTS = {  # for each check: what is broken, its replacement, and the complaint
     "meter": ("devices.cpu._HeapMeter.peak", lambda meter: meter.now(), "Wrongly"),
     "gradient": LOST_PARTS,
-    "dropout": ("execution.machine.Machine.run_part", with_one_seed, "Masks repeat"),
+    "dropout": ("execution.executor.Executor._part", with_one_seed, "Masks repeat"),
     "rnn_dropout": ("graph.graph.Graph.runs_once", lambda *args: False, "off by"),
-    "batchnorm": ("execution.batchnorm.Statistics.updates", with_the_first_parts, "statistics under a split"),
-    "half": ("execution.parts.InMemory.add", lambda stored, *args: stored.write(*args), "off by"),
+    "batchnorm": ("execution.batchnorm.Statistics.update", with_the_first_parts, "statistics under a split"),
+    "half": ("execution.gradients.ParameterSums._widen", lambda *args: None, "off by"),
     "two_cards": LOST_PARTS,
-    "limit": ("stepping.budget.Books.limit", lambda *args: None, "The limit was passed"),
+    "limit": ("stepping.budget.MemoryTracker.limit", lambda *args: None, "The limit was passed"),
     "micro_batches": LOST_PARTS,
-    "checkpoints": ("planning.planner.Planner._with_checkpoints", lambda *args: None, "made the planner choose"),
+    "checkpoints": ("planning.drafting.Drafter.layouts", lambda *args, **options: {}, "made the planner choose"),
     "offloading": ("execution.offloading.InFile.write", lambda *args: None, "off by"),
     "layer_by_layer": ("execution.batchnorm.Statistics.moments_gradient", lambda _, n, s, x, g: x * 0, "off by"),
     "pressure": ("selftest.checks.leaving_only", lambda *args: contextlib.nullcontext(), "did not shrink"),

@@ -283,7 +283,7 @@ def with_a_model_that_reads_low():
     """Stands for an operator whose temporaries the model does not know."""
     build, x, y = workload("mlp", 128)
     net, true = ready(build, "imperative", x[:1]), Backend.allocated
-    with mock.patch.object(Backend, "allocated", lambda self, n: true(self, n) * 2 // 3 if n > MIB else n):
+    with mock.patch.object(Backend, "allocated", lambda self, n: true(self, n) // 2 if n > MIB else n):
         trainer = autofit.Trainer(net, "sgd", memory_limit=64 * MIB)
         with pytest.warns(autofit.AutofitWarning, match=r"64 MiB was exceeded by \d\d.* MiB") as caught:
             for step in range(4):
@@ -300,15 +300,15 @@ def test_a_limit_that_was_passed_after_all_is_reported_once_and_then_kept():
 
 
 def test_a_long_search_shows_its_progress(caplog, monkeypatch):
-    cheapest = Planner._cheapest
+    choose = Planner.choose
 
     def slowly(planner):
-        program, deadline = cheapest(planner), time.monotonic() + 30
+        program, deadline = choose(planner), time.monotonic() + 30
         while "plans tried" not in caplog.text and time.monotonic() < deadline:
             time.sleep(0.1)
         return program
 
-    monkeypatch.setattr(Planner, "_cheapest", slowly)
+    monkeypatch.setattr(Planner, "choose", slowly)
     net = ready(small_mlp)
     with autofit.Trainer(net, "sgd", micro_batch=2):
         backward(net, numbers(6, 3), labels(4, 6))

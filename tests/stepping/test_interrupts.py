@@ -10,7 +10,7 @@ from mxnet.gluon import nn
 
 import autofit
 from autofit import session
-from autofit.stepping.routines import CALM_STEPS
+from autofit.stepping.fast_paths import CALM_STEPS
 from autofit.tracing.threads import thread
 from tests.support import nets, scenarios
 from tests.support.isolation import isolated
@@ -74,7 +74,7 @@ def interrupted(mode, options, steps_before, lines, want):
         except KeyboardInterrupt as interrupt:
             sys.last_traceback = interrupt.__traceback__  # as a notebook keeps it
         assert not (autograd.is_recording() or autograd.is_training() or thread.is_off or thread.blocks)
-        assert gc.isenabled() and not session.running().engine.lock._is_owned()
+        assert gc.isenabled() and not session.running().dispatcher.lock._is_owned()
         for _ in range(2):
             gradient, classes = step(net, trainer)
             assert nets.error(gradient, want[0]) < 1e-4 and (classes == want[1]).all()

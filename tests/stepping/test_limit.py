@@ -15,7 +15,7 @@ from mxnet.gluon import nn
 
 import autofit
 from autofit import session
-from autofit.stepping.as_written import AsWritten
+from autofit.stepping.eager import Eager
 from tests.support import memcap, nets
 from tests.support.isolation import isolated
 from tests.support.memcap import MIB
@@ -197,7 +197,7 @@ def folds():
         nets.backward(net, numbers(64, 8), labels(4, 64))
         trainer.step(64)
         net(numbers(4, 8)).asnumpy()
-    return len(session.running().context._memories)
+    return len(session.running().runtime._histories)
 
 
 def an_ensemble(kept=0):
@@ -249,7 +249,7 @@ def test_an_episode_is_forecast_a_few_times_however_often_it_reads():
         return nets.gradient(net)
 
     want = episode()
-    counting = mock.patch.object(AsWritten, "_forecast", autospec=True, side_effect=AsWritten._forecast)
+    counting = mock.patch.object(Eager, "_forecast", autospec=True, side_effect=Eager._forecast)
     with autofit.Trainer(net, "sgd"), counting as forecasts:
         assert np.array_equal(episode(), want)
     assert forecasts.call_count <= 5

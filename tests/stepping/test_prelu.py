@@ -13,7 +13,7 @@ from mxnet.gluon import nn
 
 import autofit
 from autofit.internals import in_place
-from autofit.stepping.routines import CALM_STEPS
+from autofit.stepping.fast_paths import CALM_STEPS
 from tests.support.card import on_card
 from tests.support.nets import error, gradient, in_mode, numbers, ready, stack
 

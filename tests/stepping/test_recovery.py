@@ -16,10 +16,9 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
 import autofit
-from autofit.execution.machine import Machine
 from benchmarks import recovery
 
-from ..support import memcap, scenarios
+from ..support import memcap, ran, scenarios
 from ..support.isolation import isolated
 from ..support.memcap import MIB
 from ..support.nets import (
@@ -201,22 +200,21 @@ def interrupted(at_pass):
     x, y = numbers(8, 5), labels(4, 8)
     net, plain, passes = ready(small_mlp), ready(small_mlp), []
 
-    def count(*args, apply=Machine._apply):
+    def count(node):
         passes.append(None)
         if len(passes) == at_pass:
             os.kill(os.getpid(), signal.SIGINT)
             time.sleep(0.2)
-        return apply(*args)
 
     backward(plain, x, y)
     net = ready(small_mlp, "imperative", x)
     net[0].weight.grad_req, net[1].bias.grad_req = "add", "null"
     plain[1].bias.grad_req = "null"
-    Machine._apply = count
     before = weights(net), [param.grad_req for param in net.collect_params().values()]
     autofit_trainer = autofit.Trainer(net, "sgd", micro_batch=2)
     try:
-        backward(net, x, y)
+        with ran.before_each(count):
+            backward(net, x, y)
         return len(passes)
     except KeyboardInterrupt:
         pass

@@ -1,6 +1,6 @@
 """Runs a function on the simulated card, under MXNet's real GPU wheel. simgpu/README.md says what is modelled.
 
-`read`, `reset_peak` and `others_hold` work inside such a function.
+`read`, `busy_seconds`, `reset_peak` and `others_hold` work inside such a function.
 """
 
 import collections
@@ -13,8 +13,12 @@ from .isolation import Server
 
 ADDRESS_SPACE = 60 << 30  # a card's memory is mapped whole, even where SIMGPU_VALUES_MIB leaves it untouched
 FIXED_MIB = 326  # CUDA's context and the libraries' handles, which no plan can save
+POOL_SHARE = 0.95  # MXNet's pool leaves the rest of a card alone
+# Computing values would take longer than the modelled work. Without them MXNet can also fuse, as it does for users.
+CLOCKED = {"SIMGPU_CLOCK": 1, "SIMGPU_VALUES_MIB": 0, "MXNET_USE_FUSION": 1}
 
 Figures = collections.namedtuple("Figures", "held peak free refusals allocations searches")
+Lanes = collections.namedtuple("Lanes", "compute to_card to_host")
 
 
 @functools.lru_cache(maxsize=None)
@@ -29,6 +33,18 @@ def read(card=0):
     return Figures(*figures)
 
 
+def busy_seconds(card=0):
+    """The modelled work that each lane has been given so far, which is none without SIMGPU_CLOCK=1."""
+    of_lane = _driver().simgpu_busy_seconds
+    of_lane.restype = ctypes.c_double
+    return Lanes(*(of_lane(card, lane) for lane in range(len(Lanes._fields))))
+
+
+def pinnings():
+    """The calls of `cudaHostAlloc` so far."""
+    return _driver().simgpu_pinnings()
+
+
 def reset_peak(card=0):
     _driver().simgpu_reset_peak(card)
 
@@ -36,6 +52,11 @@ def reset_peak(card=0):
 def others_hold(nbytes, card=0):
     """From now on other processes hold this much of the card."""
     _driver().simgpu_set_others(card, ctypes.c_size_t(int(nbytes)))
+
+
+def card_with(room):
+    """The size in MiB of a card that leaves so many bytes for arrays."""
+    return int((room / 2**20 + FIXED_MIB) / POOL_SHARE)
 
 
 @functools.lru_cache(maxsize=None)

@@ -19,7 +19,7 @@ from mxnet.gluon import nn
 import autofit
 from autofit import session
 from autofit.stepping import backward
-from autofit.stepping.as_written import AsWritten
+from autofit.stepping.eager import Eager
 from tests.support import ran
 from tests.support.nets import MODES, cross_entropy, in_mode, labels, numbers, stack
 from tests.support.sampling import ALL_WAYS
@@ -191,9 +191,12 @@ def assert_ran_as_asked(script):
 @contextlib.contextmanager
 def failing_in_backward():
     """Each forward pass runs as written, and is then taken back, as after a failed allocation."""
-    with mock.patch.object(backward, "_as_written", return_value=False), mock.patch.object(
-        AsWritten, "refuse_from_now"
-    ):
+
+    def failed(*_):
+        yield from ()
+        return False
+
+    with mock.patch.object(backward, "_eagerly", failed), mock.patch.object(Eager, "refuse_from_now"):
         yield
 
 

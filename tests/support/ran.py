@@ -3,24 +3,33 @@
 import contextlib
 from unittest import mock
 
-from autofit.execution.machine import Machine
+from autofit.execution.executor import Executor
+
+
+@contextlib.contextmanager
+def before_each(action):
+    """Calls `action` with each node that is about to be queued, whether it is compiled or not."""
+    forward, once = Executor._forward, Executor._forward_once
+
+    def noting(executor, step, *rest):
+        for node in step.nodes:
+            action(node)
+        return forward(executor, step, *rest)
+
+    def noting_once(executor, step, *rest):
+        if step.is_first and step.reads:
+            action(step.stage.nodes[0])
+        return once(executor, step, *rest)
+
+    with mock.patch.object(Executor, "_forward", noting), mock.patch.object(Executor, "_forward_once", noting_once):
+        yield
 
 
 @contextlib.contextmanager
 def shapes():
-    """Gives a list that gets the name and the input shapes of each. What runs as written does not appear."""
-    seen, apply, once = [], Machine._apply, Machine.forward_once
-
-    def noting(machine, step, node, inputs):
-        seen.append((node.op.name, [array.shape for array in inputs]))
-        return apply(machine, step, node, inputs)
-
-    def noting_once(machine, step):
-        if step.is_first and step.reads:
-            seen.append((step.stage.nodes[0].op.name, [value.shape for value in step.stage.nodes[0].inputs]))
-        return once(machine, step)
-
-    with mock.patch.object(Machine, "_apply", noting), mock.patch.object(Machine, "forward_once", noting_once):
+    """Gives a list that gets the name and the input shapes of each. What runs eagerly does not appear."""
+    seen = []
+    with before_each(lambda node: seen.append((node.op.name, [value.shape for value in node.inputs]))):
         yield seen
 
 

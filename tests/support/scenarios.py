@@ -140,7 +140,7 @@ def varying_lengths(steps, limit=32 * memcap.MIB):
     for length in np.random.RandomState(0).randint(20, 1020, steps):
         backward(net, labels(50, 8, length), labels(10, 8))
         trainer.step(8)
-        searches.append(session.running().context.check.runs)
+        searches.append(session.running().runtime.check.runs)
         allocated.append(memcap.live())
         resident.append(psutil.Process().memory_info().rss)
     return searches, allocated, resident, memcap.refusals()

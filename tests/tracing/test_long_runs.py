@@ -24,8 +24,8 @@ def test_a_number_on_a_schedule_causes_no_new_search_or_check(strategy):
             out = (s.net(s.x) * (s.number - 2)).softmax(temperature=1 + s.number / 2).clip(0, 1 - s.number / 20)
             loss = cross_entropy(out, s.y) / (s.number + 1) + 0.5**s.number * s.net[0].weight.data().square().sum()
         s.step(loss)
-        engine = session.running().engine
-        s.see((engine.planned.searches, engine.context.check.runs))
+        dispatcher = session.running().dispatcher
+        s.see((dispatcher.planned.searches, dispatcher.runtime.check.runs))
 
     counts = differential.fitted(step, "hybrid", STRATEGIES[strategy], steps=7).seen
     assert len(set(counts[1:])) == 1, counts
@@ -38,7 +38,7 @@ def test_a_batch_is_freed_without_the_garbage_collector():
         gc.disable(), stack.callback(gc.enable)
         for _ in range(4):
             net(nd.ones((20_000, FEATURES))).asnumpy()
-        assert session.running().context.books.budget("cpu(0)").held < 2 * 4 * 20_000 * FEATURES
+        assert session.running().runtime.tracker.budget("cpu(0)").held < 2 * 4 * 20_000 * FEATURES
 
 
 def living():

@@ -13,8 +13,8 @@ from mxnet.gluon import nn
 
 import autofit
 from autofit.internals.arrays import memory_of
+from autofit.stepping.fast_paths import CALM_STEPS
 from autofit.stepping.planned import Planned
-from autofit.stepping.routines import CALM_STEPS
 from tests.support import differential, nets
 from tests.support.differential import CLASSES, FEATURES, PART, ROWS, deep_mlp, idiom
 from tests.support.nets import cross_entropy, numbers

@@ -19,20 +19,14 @@ from autofit import session
 from autofit.devices.gpu import Gpu
 from autofit.devices.recovery import record
 from autofit.execution import workspaces
-from autofit.internals import invoking
 from autofit.sizes import MIB
 from tests.execution.test_check import FAULTY, WORDS, name_of, run
 from tests.planning.test_layer_by_layer import smooth
-from tests.support import card, nets
-from tests.support.card import FIXED_MIB
+from tests.support import card, nets, ran
+from tests.support.card import FIXED_MIB, card_with
 
 VALUELESS = {"SIMGPU_VALUES_MIB": 0.01}
 LARGE = 16_000
-
-
-def card_with(room):
-    """In MiB. The pool leaves a twentieth alone."""
-    return int((room / MIB + FIXED_MIB) / 0.95)
 
 
 class Steps(NamedTuple):
@@ -130,16 +124,15 @@ def test_the_pools_idle_blocks_stay_under_the_limit_too(pool, other_mib):
 
 def with_an_array_that_nothing_foresees():
     with mx.gpu():
-        net = nets.ready(lambda: nn.Dense(4096, in_units=8))
-        trainer, invoke = autofit.Trainer(net, "sgd", memory_limit="64MiB", micro_batch=1024), invoking.apply
+        net = nets.ready(lambda: nn.Dense(5120, in_units=8))
+        trainer = autofit.Trainer(net, "sgd", memory_limit="64MiB", micro_batch=1024)
 
-        def wasteful(*args):
+        def wasteful(node):
             scratch = nd.empty(80 * MIB, dtype="uint8")
             time.sleep(0.02)  # for as long as a kernel might use it: a peak is sampled
             del scratch
-            return invoke(*args)
 
-        with mock.patch.object(invoking, "apply", wasteful), pytest.warns(autofit.AutofitWarning) as caught:
+        with ran.before_each(wasteful), pytest.warns(autofit.AutofitWarning) as caught:
             nets.backward(net, nd.zeros((2048, 8)), nd.zeros(2048))
             trainer.step(2048)
     return [str(each.message) for each in caught if "exceeded" in str(each.message)]
@@ -304,7 +297,7 @@ def held_after_a_read_on(another_thread):
             read = net(nd.zeros((64, 3, 96, 96))).asnumpy
             with concurrent.futures.ThreadPoolExecutor(1) as threads:
                 threads.submit(read).result() if another_thread else read()
-            session.running().context.books.shed()
+            session.running().runtime.tracker.shed()
         mx.gpu().empty_cache()
     return card.read().held
 
@@ -351,11 +344,12 @@ def test_kept_masks_follow_the_seed_where_plain_gluons_do():
 
 
 def workspace_limits():
-    with mx.gpu(), mock.patch.object(invoking, "invoke", wraps=invoking.invoke) as invoke:
+    seen = []
+    with mx.gpu(), ran.before_each(lambda node: seen.append(node.op)):
         net = nets.ready(nets.conv)
         autofit.Trainer(net, "sgd", micro_batch=2)
         nets.backward(net, nets.numbers(4, 3, 8, 8), nets.labels(10, 4))
-    return [op.get("workspace", 1024) for (op, *_), _ in invoke.call_args_list if op.name == "Convolution"]
+    return [op.get("workspace", 1024) for op in seen if op.name == "Convolution"]
 
 
 @pytest.mark.parametrize("is_deterministic", [0, 1])
@@ -371,7 +365,9 @@ def trials_with_an_uneven_last_batch():
     net = nets.stack(nn.Conv2D(16, 3, in_channels=3), norm, nn.Conv2D(16, 3, in_channels=16))
     net.initialize(ctx=devices)
     trainer = autofit.Trainer(nets.in_mode(net, "hybrid"), "sgd", remember=False)
-    with mock.patch.object(workspaces, "measure", lambda *args: found.append(record.is_meeting) or measure(*args)):
+    with mock.patch.object(
+        workspaces, "measure", lambda *args: found.append(record.is_in_collective) or measure(*args)
+    ):
         for sizes in ((8, 8), (8, 8), (8, 7)):
             with autograd.record():
                 outputs = [net(nd.ones((rows, 3, 32, 32), device)) for rows, device in zip(sizes, devices)]
@@ -392,7 +388,7 @@ def prediction_with_a_fused_rnn():
         nd.dot(x[0], x[0].T).wait_to_read()
         with autofit.enable():
             net(x).log_softmax().sum().asscalar()
-            return session.running().context.reporter.fullest.peak, card.read().peak - FIXED_MIB * MIB
+            return session.running().runtime.reporter.fullest.peak, card.read().peak - FIXED_MIB * MIB
 
 
 def test_a_fused_rnn_takes_its_training_reserve_in_prediction_too():

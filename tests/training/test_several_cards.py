@@ -118,7 +118,7 @@ def offloading_on_both(host_mib):
         return host.Outside(host_mib * MIB - pinned(), "the host's memory", "Free the host's memory")
 
     def pinned():
-        return sum(session.running().context.spill(str(each)).nbytes for each in devices)
+        return sum(session.running().runtime.spill(str(each)).nbytes for each in devices)
 
     with autofit.Trainer(net, *SGD, memory_limit="24MiB") as trainer, mock.patch.object(
         host, "_room_outside", room_outside

@@ -72,7 +72,7 @@ def long_run(between, limit):
             script.epoch()
             nd.waitall()
             alive.append(memcap.live())
-        return alive, gauge.peak, session.running().context.reporter.plans[f"HybridSequential ({script.net.name})"]
+        return alive, gauge.peak, session.running().runtime.reporter.plans[f"HybridSequential ({script.net.name})"]
 
 
 @pytest.mark.parametrize(

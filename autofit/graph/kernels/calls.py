@@ -24,7 +24,7 @@ class Backward(NamedTuple):
     wanted: Sequence[int]  # the inputs that get a gradient
     added: Sequence[int]  # those whose gradient the operator adds to what is there
     in_place: bool
-    as_written: bool
+    eager: bool
 
 
 class Cost(NamedTuple):

@@ -5,6 +5,6 @@ outputs, and `allocation` adds up what is alive at each step.
 """
 
 from ..kernels.backend import Backend
-from .footprints import Footprint, footprint, saved_bytes, wrong_in_place
+from .footprints import Footprint, footprint, saved_by_maker, saved_bytes, wrong_in_place
 
-__all__ = ["Backend", "Footprint", "footprint", "saved_bytes", "wrong_in_place"]
+__all__ = ["Backend", "Footprint", "footprint", "saved_by_maker", "saved_bytes", "wrong_in_place"]

@@ -18,23 +18,24 @@ BULK = 15  # MXNET_EXEC_BULK_EXEC_MAX_NODE_TRAIN
 
 
 @dataclass(eq=False)
-class Tensor:
+class Allocation:
     nbytes: int
     layout: int = 0
     planned: bool = False  # by a compiled graph
 
 
-class Step(NamedTuple):
+class Launch(NamedTuple):
     """One operator. A tensor that no step writes, such as a weight, is not counted."""
 
-    reads: Sequence[Tensor]
-    writes: Sequence[Tensor] = ()
-    overwrites: Tensor | None = (
+    reads: Sequence[Allocation]
+    writes: Sequence[Allocation] = ()
+    overwrites: Allocation | None = (
         None  # in a compiled graph it may become the first of `writes`, if nothing else needs it
     )
     is_view: bool = False  # and also if something does
     temporary: int = 0
     is_queued: bool = False  # behind the last such step, for the workspace
+    is_pointwise: bool = False  # on a card, MXNet may fuse it with its like
 
 
 @dataclass
@@ -42,8 +43,9 @@ class Phase:
     bulk: int
     compiled: bool = False
     is_static: bool = False  # with static_alloc, its buffers are never freed
-    steps: list[Step] = field(default_factory=list)
+    steps: list[Launch] = field(default_factory=list)
     is_work: bool = True  # or only a moment at which tensors are still held
+    is_own: bool = False  # a plan's graph, in which a buffer is taken over only by a tensor of its size
 
 
 @dataclass(eq=False)
@@ -70,16 +72,16 @@ def most_at_once(lives: Sequence[tuple[int, int, int]]) -> collections.Counter[i
     return most
 
 
-def _plan(phase: Phase, start: int, last_read: dict[Tensor, int]) -> list[_Buffer]:
-    buffers: dict[Tensor, _Buffer] = {}
+def _plan(phase: Phase, start: int, last_read: dict[Allocation, int]) -> list[_Buffer]:
+    buffers: dict[Allocation, _Buffer] = {}
     idle: list[tuple[int, int, _Buffer]] = []
-    serial = itertools.count()
+    serial, match_range = itertools.count(), 1 if phase.is_own else _MATCH_RANGE
 
     def reused(nbytes: int) -> _Buffer | None:
         at = bisect.bisect_left(idle, (nbytes,))
-        if at < len(idle) and idle[at][0] <= nbytes * _MATCH_RANGE:
+        if at < len(idle) and idle[at][0] <= nbytes * match_range:
             return idle.pop(at)[2]
-        return idle.pop(at - 1)[2] if at and idle[at - 1][0] >= nbytes // _MATCH_RANGE else None
+        return idle.pop(at - 1)[2] if at and idle[at - 1][0] >= nbytes // match_range else None
 
     for now, step in enumerate(phase.steps, start):
         source = step.overwrites
@@ -97,12 +99,27 @@ def _plan(phase: Phase, start: int, last_read: dict[Tensor, int]) -> list[_Buffe
     return list(dict.fromkeys(buffers.values()))
 
 
+def _latest_ends(phase: Phase, start: int) -> list[int]:
+    """Wherever its bulks begin, since MXNet's order and its fusion are known only roughly. Fused steps count as one."""
+    steps = phase.steps
+    is_last = [
+        not (step.is_pointwise and after.is_pointwise and any(each in after.reads for each in step.writes))
+        for step, after in zip(steps, steps[1:])
+    ]
+    lasts = [*itertools.compress(itertools.count(start), is_last), start + len(steps) - 1]
+    numbers = itertools.accumulate([0, *is_last][: len(steps)])
+    return [lasts[min(number + phase.bulk - 1, len(lasts) - 1)] for number in numbers]
+
+
 def _ends_of_bulks(phases: Sequence[Phase]) -> list[int]:
     """For each step, the last step of its bulk. A bulk runs on into the next phase, if that has bulks too."""
     ends: list[int] = []
     waiting = 0
     for phase in phases:
-        for _ in phase.steps:
+        if phase.is_own:
+            ends += [len(ends) + waiting - 1] * waiting
+            ends, waiting = ends + _latest_ends(phase, len(ends)), 0
+        for _ in () if phase.is_own else phase.steps:
             waiting += 1
             if waiting >= phase.bulk:
                 ends += [len(ends) + waiting - 1] * waiting
@@ -110,9 +127,9 @@ def _ends_of_bulks(phases: Sequence[Phase]) -> list[int]:
     return ends + [len(ends) + waiting - 1] * waiting
 
 
-def in_order_of_readiness(steps: Sequence[Step]) -> list[Step]:
+def in_order_of_readiness(steps: Sequence[Launch]) -> list[Launch]:
     """The order in which the engine runs unbulked steps once Python is far ahead: each as soon as its inputs exist."""
-    made_at: dict[Tensor, int] = {}
+    made_at: dict[Allocation, int] = {}
     times, queue = [], 0
     for step in steps:
         time = 1 + max([made_at.get(tensor, 0) for tensor in step.reads], default=0)

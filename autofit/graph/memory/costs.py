@@ -21,7 +21,7 @@ def _on_sparse(node: Node, backward: Backward | None = None) -> Cost | None:
     if backward is None or (other := node.inputs[1]).has_sparse_gradient:
         return Cost()
     # Its gradient is sparse, and is then made dense. Into a dense buffer it goes only by way of a dense matrix.
-    return Cost(temporary=dense if backward.as_written and other.node is None else 2 * other.nbytes)
+    return Cost(temporary=dense if backward.eager and other.node is None else 2 * other.nbytes)
 
 
 def _as_plain(arrays: Sequence[Array]) -> list[Array]:

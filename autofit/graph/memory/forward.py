@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import itertools
-from typing import AbstractSet, Hashable, Iterable, Iterator, Sequence
+from typing import AbstractSet, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from .. import traits
 from ..kernels.backend import Backend
 from ..kernels.calls import PLAIN, VIEW_OF_BLOCKS, Array, Cost
 from ..nodes import Compiled, Node, Value
 from ..operators import record_of
-from .allocation import BULK, Phase, Step, Tensor
+from .allocation import BULK, Allocation, Launch, Phase
 from .costs import forward_cost
 
 
-class Program:
+class Launches:
     """The steps so far, and what they leave with MXNet."""
 
-    def __init__(self, nodes: Sequence[Node], backend: Backend, as_written: bool) -> None:
-        self.nodes, self.backend, self.as_written = nodes, backend, as_written
-        self.calls: dict[Node | None, Compiled | None] = {node: node.compiled if as_written else None for node in nodes}
+    def __init__(
+        self, nodes: Sequence[Node], backend: Backend, eager: bool, compiled: Mapping[Node, Compiled] = {}
+    ) -> None:
+        self.nodes, self.backend, self.eager = nodes, backend, eager
+        self.calls: dict[Node | None, Compiled | None] = {
+            node: node.compiled if eager else compiled.get(node) for node in nodes
+        }
+        self.has_graphs = eager or bool(compiled)
         self.phases: list[Phase] = []
         self.reordered = self.workspace = 0  # the hungriest operator's
         self.cached: dict[Hashable, int] = {}
@@ -27,19 +32,21 @@ class Program:
     def in_phases(self, nodes: Iterable[Node], imperative_bulk: int, flushes: bool) -> Iterator[Node]:
         """Opens a phase for each compiled graph, and for each stretch of imperative operators between them."""
         for call, group in itertools.groupby(nodes, self.calls.__getitem__):
-            self.phases.append(Phase(BULK, True, call.is_static) if call else Phase(imperative_bulk))
+            compiled = call and Phase(call.own_bulk or BULK, True, call.is_static, is_own=bool(call.own_bulk))
+            self.phases.append(compiled or Phase(imperative_bulk))
             yield from group
             if call and flushes:
                 self.hold(())
 
-    def add(self, node: Node, cost: Cost, reads: list[Tensor], writes: list[Tensor], is_backward: bool) -> None:
+    def add(self, node: Node, cost: Cost, reads: list[Allocation], writes: list[Allocation], is_backward: bool) -> None:
         phase, record = self.phases[-1], record_of(node.op)
         may_overwrite = record.is_reshape or (
             record.overwrites and not (is_backward and record.is_wrong_in_place(node.op))
         )
         overwrites = reads[0] if phase.compiled and reads and may_overwrite else None
         is_queued = record.workspace[is_backward] is not None
-        phase.steps.append(Step(reads, writes, overwrites, record.is_reshape, cost.temporary, is_queued))
+        fuses = self.backend.gpu and (record.is_reshape or (record.overwrites and not record.has_statistics))
+        phase.steps.append(Launch(reads, writes, overwrites, record.is_reshape, cost.temporary, is_queued, fuses))
         if cost.reordered > self.reordered:
             self.reordered = cost.reordered
         if cost.workspace > self.workspace:
@@ -49,24 +56,24 @@ class Program:
             layouts = tuple(tensor.layout for tensor in reads[:2])
             self.cached[node.op.name, is_backward, shapes, layouts, node.op.attrs.get("dilate")] = cost.cached
 
-    def hold(self, tensors: Sequence[Tensor]) -> None:
+    def hold(self, tensors: Sequence[Allocation]) -> None:
         """Ends the bulk. The tensors live at least until here."""
-        self.phases.append(Phase(1, steps=[Step(tensors)], is_work=False))
+        self.phases.append(Phase(1, steps=[Launch(tensors)], is_work=False))
 
 
 class ForwardPass:
-    def __init__(self, program: Program, outputs: Iterable[Value], record: bool) -> None:
+    def __init__(self, program: Launches, outputs: Iterable[Value], record: bool) -> None:
         self._program = program
         self.arrays: dict[Value, Array] = {}
-        self._tensors: dict[Value, Tensor] = {}  # a view has that of its base
-        self._given: set[Tensor] = set()
+        self._tensors: dict[Value, Allocation] = {}  # a view has that of its base
+        self._given: set[Allocation] = set()
         # These three are for the nodes that pass a gradient on.
         self.flowing: dict[Node, list[int]] = {}
-        self.saved: dict[Node, list[Tensor]] = {}  # of what is counted, with the hidden state last
+        self.saved: dict[Node, list[Allocation]] = {}  # of what is counted, with the hidden state last
         self.saved_arrays: dict[Node, list[Array]] = {}
-        self.hidden: dict[Node, Tensor] = {}
+        self.hidden: dict[Node, Allocation] = {}
         calls, handed_on = program.calls, set(outputs)  # in arrays of their own, outside any compiled graph's plan
-        for node in program.nodes if program.as_written else ():
+        for node in program.nodes if program.has_graphs else ():
             handed_on.update(value for value in node.inputs if calls.get(value.node) != calls[node])
         self.compiled_outputs = [value for value in handed_on if calls.get(value.node)]
         for node in program.in_phases(program.nodes, 1, flushes=True):
@@ -74,7 +81,7 @@ class ForwardPass:
                 if value not in self.arrays:
                     self._take(value)
             flowing = traits.flowing_inputs(node) if record else []
-            if not calls[node] and (node.is_view if program.as_written else traits.runs_as_view(node)):
+            if not calls[node] and (node.is_view if program.eager else traits.runs_as_view(node)):
                 self._view(node)
             else:
                 self._run(node, handed_on, bool(flowing))
@@ -88,14 +95,14 @@ class ForwardPass:
             if states:
                 program.hold(states[-1:])
 
-    def tensors(self, values: Iterable[Value]) -> list[Tensor]:
+    def tensors(self, values: Iterable[Value]) -> list[Allocation]:
         return [self._tensors[value] for value in values if value in self._tensors]
 
     def _take(self, value: Value) -> None:
         primitive = value.node and self._program.backend.mkldnn and traits.primitive(value.node)
         is_unknown = primitive and primitive.may_give_blocks and len(value.shape) > 2
         array = self.arrays[value] = Array(value.nbytes, VIEW_OF_BLOCKS if is_unknown else PLAIN)
-        tensor = self._tensors[value] = Tensor(*array)
+        tensor = self._tensors[value] = Allocation(*array)
         self._given.add(tensor)
 
     def _view(self, node: Node) -> None:
@@ -107,14 +114,14 @@ class ForwardPass:
     def _run(self, node: Node, handed_on: AbstractSet[Value], saves: bool) -> None:
         phase = self._program.phases[-1]
         cost = forward_cost(node, [self.arrays[value] for value in node.inputs], self._program.backend, saves)
-        writes: list[Tensor] = []
+        writes: list[Allocation] = []
         for value in node.outputs:
             array = self.arrays[value] = Array(value.nbytes, PLAIN if writes else cost.layout)
-            self._tensors[value] = Tensor(*array, phase.compiled and value not in handed_on)
+            self._tensors[value] = Allocation(*array, phase.compiled and value not in handed_on)
             writes.append(self._tensors[value])
         if cost.hidden:
             is_planned = phase.is_static if record_of(node.op).reserve else phase.compiled
-            self.hidden[node] = Tensor(cost.hidden, PLAIN, is_planned)
+            self.hidden[node] = Allocation(cost.hidden, PLAIN, is_planned)
             writes.append(self.hidden[node])
         self._program.add(node, cost, [self._tensors[value] for value in node.inputs], writes, False)
 

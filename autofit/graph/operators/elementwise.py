@@ -73,7 +73,7 @@ _SCALAR = _UNARY.but(numbers=("scalar", "is_int"), overwrites=True, workspace=wo
 _LINEAR_SCALAR, _STEP_SCALAR = _SCALAR.but(saves=NOTHING, is_affine=always), _SCALAR.but(gradient=NONE, saves=NOTHING)
 
 _BROADCAST = _UNARY.but(grows=True, **_ASKS_IN_BACKWARD)
-_BROADCAST_SUM = _BROADCAST.but(is_affine=always, overwrites=True, workspace=workspaces.BROADCAST_SUM)
+_BROADCAST_SUM = _BROADCAST.but(is_affine=always, overwrites=True)
 _SUM = _LINEAR.but(overwrites=True, workspace=workspaces.FORWARD_ONLY)
 _AS_FACTOR = {"is_affine": lambda flags: not all(flags), "overwrites": True}
 _AS_DIVIDEND = {"is_affine": lambda flags: not flags[1], "overwrites": True}
@@ -147,7 +147,7 @@ RECORDS = {
     spelled("_{}", _COMPARISONS): _STEP,
     "where": Record(gradient=REST, saves=Saves(FIRST), cut=aligned(_where)),
     # With broadcasting
-    "broadcast_add broadcast_sub": _BROADCAST_SUM.but(saves=NOTHING),
+    "broadcast_add broadcast_sub": _BROADCAST_SUM.but(saves=NOTHING, workspace=workspaces.BROADCAST_SUM),
     "_npi_add _npi_subtract": _BROADCAST_SUM,  # these hold on to their inputs, although they need only the shapes
     "broadcast_mul _npi_multiply": _BROADCAST.but(**_AS_FACTOR),
     "broadcast_div _npi_true_divide": _BROADCAST.but(**_AS_DIVIDEND),

@@ -47,18 +47,18 @@ def _rows_looked_up(node: Node) -> int | None:
     return node.outputs[0].nbytes + 2 * node.inputs[0].nbytes if node.op.get("sparse_grad") else None
 
 
-_BY_INDEX = Record(gradient=FIRST, saves=Saves(REST))
+_BY_INDEX = Record(gradient=FIRST, saves=Saves(REST), gathers=True)
 _EACH_INDEX = aligned(lambda node: in_place(node, all_but(node)))
 _EMBEDDING = Record(gradient=REST, saves=Saves(FIRST), workspace=workspaces.LOOKUP, sparse_gradient=_rows_looked_up)
 
 RECORDS = {
-    "Embedding": _EMBEDDING.but(cut=_EACH_INDEX, reads_sparse=always, grows=True),
+    "Embedding": _EMBEDDING.but(cut=_EACH_INDEX, reads_sparse=always, grows=True, gathers=True),
     "_contrib_SparseEmbedding": _EMBEDDING.but(gives_sparse=True),
     "one_hot": Record(gradient=NONE, saves=NOTHING, cut=_EACH_INDEX, numbers=("on_value", "off_value"), grows=True),
     "take": _BY_INDEX.but(cut=aligned(_take), workspace=workspaces.LOOKUP),
     "pick": _BY_INDEX.but(cut=aligned(_pick)),
     "gather_nd": _BY_INDEX.but(cut=aligned(_gather_nd)),
-    "scatter_nd": _BY_INDEX,
+    "scatter_nd": _BY_INDEX.but(gathers=False),
     "batch_take": Record(cut=aligned(lambda node: in_place(node, [0] if ndim(node) == 2 else [], data=2))),
     "SequenceLast SequenceReverse": Record(saves=Saves(REST), cut=aligned(_sequence)),
     "SequenceMask": Record(saves=Saves(REST), cut=aligned(_sequence), numbers=("value",)),

@@ -86,7 +86,11 @@ RECORDS = {
     "Convolution": _CONVOLUTION.but(products=lambda node: math.prod(node.outputs[0].shape) * _filter_size(node)),
     "Deconvolution": _CONVOLUTION.but(products=lambda node: math.prod(node.inputs[0].shape) * _filter_size(node)),
     "Pooling": _BY_SAMPLE.but(
-        workspace=workspaces.BACKWARD_ONLY, hidden=_indices_of_maxima, has_hidden_gradient=True, mkldnn=mkldnn.POOLING
+        misreads_views=lambda op: op.get("pool_type", "max") == "max",
+        workspace=workspaces.BACKWARD_ONLY,
+        hidden=_indices_of_maxima,
+        has_hidden_gradient=True,
+        mkldnn=mkldnn.POOLING,
     ),
     "_contrib_AdaptiveAvgPooling2D": _BY_SAMPLE.but(saves=NOTHING),
     "_contrib_BilinearResize2D": _BY_SAMPLE.but(saves=NOTHING, without_shape_input=shape_inputs.RESIZE, grows=True),
@@ -110,7 +114,9 @@ RECORDS = {
     "GroupNorm": _NORMALISATION,
     "InstanceNorm": _NORMALISATION.but(takes_any_picture=True, workspace=workspaces.BOTH),
     "L2Normalization SoftmaxActivation": _BY_SAMPLE.but(saves=OUTPUTS),
-    "LRN": _BY_SAMPLE.but(saves=INPUTS, hidden=like_the_output, has_hidden_gradient=True, mkldnn=mkldnn.LRN),
+    "LRN": _BY_SAMPLE.but(
+        saves=INPUTS, hidden=like_the_output, has_hidden_gradient=True, mkldnn=mkldnn.LRN, misreads_blocks=True
+    ),
     # Sequences
     "RNN": Record(
         effect=_rnn_effect,

@@ -12,10 +12,11 @@ COEFFICIENTS = "_coefficients"  # from those, gamma and beta: the inputs with wh
 
 # An attribute of a BatchNorm whose backward pass has another mode than its forward pass. MXNet skips such names.
 BACKWARD_TRAINS = "__backward_trains__"
+DIVIDEND = "_dividend"  # of a SoftmaxOutput whose gradient is scaled by this over its third input
 
 RECORDS = {
     ALIAS: Record(),
-    STATISTICS: Record(gradient=NONE),
-    MOMENTS: Record(saves=INPUTS, mkldnn=mkldnn.MOMENTS),
-    COEFFICIENTS: Record(saves=INPUTS),
+    STATISTICS: Record(gradient=NONE, runs_alone=True),
+    MOMENTS: Record(saves=INPUTS, mkldnn=mkldnn.MOMENTS, hidden=lambda node: node.inputs[0].nbytes, runs_alone=True),
+    COEFFICIENTS: Record(saves=INPUTS, runs_alone=True),
 }

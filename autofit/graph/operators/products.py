@@ -108,6 +108,14 @@ def _rows_with_entries(node: Node) -> int | None:
     return matrix.nbytes // 12 * (weight.nbytes // weight.shape[0] + 8) if is_sparse else None
 
 
+def _attention_products(node: Node) -> int:
+    """One for each score and each element of a head. The first input interleaves one, two or three projections."""
+    scores = node.inputs[1] if node.op.name.endswith("valatt") else node.outputs[0]
+    projections = 3 if "selfatt" in node.op.name else 2 if node.op.name.endswith("valatt") else 1
+    return math.prod(scores.shape) * (node.inputs[0].shape[2] // projections // node.op.get("heads"))
+
+
+_FUSED = Record(saves=INPUTS, products=_attention_products)
 _PRODUCT = Record(saves=INPUTS, grows=True, workspace=workspaces.BOTH, products=_rows_by_columns)
 _ATTENTION = "_contrib_interleaved_matmul_{}".format
 
@@ -130,11 +138,9 @@ RECORDS = {
     "_npi_tensordot_int_axes": _PRODUCT.but(cut=aligned(_tensordot), products=_contracted),
     "_npi_einsum": _PRODUCT.but(cut=aligned(_einsum), workspace=workspaces.EINSUM, products=_einsum_products),
     # Projections are (T, B, ...) and scores are (B * heads, T, T).
-    _ATTENTION("selfatt_qk"): Record(saves=INPUTS, cut=aligned(lambda node: [Axes([1], [0])])),
-    _ATTENTION("encdec_qk"): Record(saves=INPUTS, cut=aligned(lambda node: [Axes([1, 1], [0])])),
-    spelled(_ATTENTION("{}_valatt"), "selfatt encdec"): Record(
-        saves=INPUTS, cut=aligned(lambda node: [Axes([1, 0], [1])])
-    ),
+    _ATTENTION("selfatt_qk"): _FUSED.but(cut=aligned(lambda node: [Axes([1], [0])])),
+    _ATTENTION("encdec_qk"): _FUSED.but(cut=aligned(lambda node: [Axes([1, 1], [0])])),
+    spelled(_ATTENTION("{}_valatt"), "selfatt encdec"): _FUSED.but(cut=aligned(lambda node: [Axes([1, 0], [1])])),
     "_contrib_box_iou": Record(
         cut=aligned(lambda node: _outer(*(range(len(value.shape) - 1) for value in node.inputs))), grows=True
     ),

@@ -63,6 +63,8 @@ class Record(NamedTuple):
     is_loss_layer: bool = False  # it makes up a gradient, whatever arrives at its output
     hands_gradient_on: bool = False  # with no backward operator of its own
     is_wrong_in_place: Callable[[Operator], bool] = never  # its backward pass overwrites what it has yet to read
+    misreads_views: Callable[[Operator], bool] = never  # on a view, forward skips MKLDNN, whose backward then errs
+    misreads_blocks: bool = False  # MKLDNN's backward pass is wrong unless the gradient arrives in the plain layout
 
     # Cuts
     cut: Rule | None = None
@@ -85,6 +87,8 @@ class Record(NamedTuple):
     gives_sparse: bool = False  # also from dense inputs
 
     # Work
+    runs_alone: bool = False  # a plan keeps it out of compiled graphs
+    gathers: bool = False  # it reads no more of its inputs than it writes
     products: Callable[[Node], int] | None = None  # multiplications in forward, beside one visit to each output
     launches: Callable[[Node], int] | None = None  # of kernels on a card, beyond the first
 

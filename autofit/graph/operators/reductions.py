@@ -7,7 +7,7 @@ from typing import Collection, Iterable, Iterator
 from ..kernels import mkldnn, workspaces
 from ..nodes import Node
 from .cutting import Axes, Rule, aligned, all_but, in_place, ndim
-from .record import ALL, INPUTS, NONE, NOTHING, OUTPUTS, REST, Record, Saves, always, like_the_output
+from .record import ALL, EVERYTHING, INPUTS, NONE, NOTHING, OUTPUTS, Record, always, like_the_output
 
 
 def _reduced_axes(node: Node) -> Collection[int]:
@@ -72,7 +72,11 @@ def _average(node: Node) -> Iterator[Axes]:
 _REDUCTION = Record(cut=_reducing(), workspace=workspaces.FORWARD_ONLY)
 _TOTAL = _REDUCTION.but(saves=NOTHING, is_affine=always)
 _SORT = Record(saves=OUTPUTS, cut=aligned(_along_one_axis), workspace=workspaces.SORTING)
-_SOFTMAX = Record(saves=Saves(REST, True), cut=aligned(_softmax), numbers=("temperature",))
+_SOFTMAX = Record(
+    saves=lambda op: EVERYTHING if op.get("use_length") or op.get("dtype") else OUTPUTS,
+    cut=aligned(_softmax),
+    numbers=("temperature",),
+)
 
 RECORDS = {
     "sum _np_sum": _TOTAL.but(cut=_reducing("sum")),

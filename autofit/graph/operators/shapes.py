@@ -179,8 +179,10 @@ RECORDS = {
     "_np_diagonal _np_trace": _MOVE.but(cut=aligned(_diagonal)),
     "diag _np_diag _np_diagflat Crop": _MOVE,
     # Cutting and joining
-    "slice": _LINEAR.but(cut=aligned(_slice, _resize_slice), workspace=workspaces.FORWARD_ONLY, mkldnn=mkldnn.REORDER),
-    "slice_axis": _LINEAR.but(cut=aligned(_slice, _resize_slice_axis)),
+    "slice": _LINEAR.but(
+        cut=aligned(_slice, _resize_slice), workspace=workspaces.FORWARD_ONLY, mkldnn=mkldnn.REORDER, gathers=True
+    ),
+    "slice_axis": _LINEAR.but(cut=aligned(_slice, _resize_slice_axis), gathers=True),
     "SliceChannel _split_v2": _MOVE.but(cut=aligned(_split)),
     "Concat": _CONCAT.but(saves=INPUTS, mkldnn=mkldnn.CONCAT),
     "_npi_concatenate": _CONCAT,

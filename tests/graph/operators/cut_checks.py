@@ -5,7 +5,7 @@ import numpy as np
 
 from autofit.graph import traits
 from autofit.graph.rows import Rows
-from autofit.internals.invoking import invoke
+from autofit.internals.calling import invoke
 
 
 def every_cut(shape):

@@ -7,7 +7,7 @@ import pytest
 from autofit.graph.operators import TABLE
 from autofit.graph.rows import Rows, Split
 from autofit.graph.traits import without_shape_input
-from autofit.internals import graphs, invoking
+from autofit.internals import calling, graphs, invoking
 from autofit.splitting.cuts import split_for_output, split_from_input
 
 from .cut_cases import CASES, SHAPE_READERS, calls, indices
@@ -68,13 +68,13 @@ def test_every_rule_and_rewrite_has_a_case():
 def test_names_are_those_that_calls_and_symbols_report():
     for case in {case.op.name: case for case in CASES + SHAPE_READERS}.values():
         name = case.op.name
-        assert invoking.operator_name(invoking.operator_handle(name)) == name
+        assert invoking.operator_name(calling.operator_handle(name)) == name
         assert graphs.symbol_json(invoking.symbol_of(case.op, len(case.inputs)))["nodes"][-1]["op"] == name
 
 
 @pytest.mark.parametrize("alias", ["concat", "split", "_plus", "broadcast_plus", "_npx_softmax", "_npi_swapaxes"])
 def test_an_alias_reports_the_name_that_has_the_rule(alias):
-    assert invoking.operator_name(invoking.operator_handle(alias)) in RULES
+    assert invoking.operator_name(calling.operator_handle(alias)) in RULES
 
 
 def test_the_check_catches_a_wrong_gradient_behind_right_values():
@@ -193,7 +193,7 @@ def test_a_csr_matrix_is_cut_by_a_run_of_rows(case):
     assert split_from_input(node, 0, rows).outputs == (rows,)
     assert split_from_input(node, 0, Rows(0, 2, 2)) is None
     data, *weights = map(mx.nd.array, case.draw())
-    whole, part = (invoking.invoke(node.op, [x, *weights])[0] for x in (data.tostype("csr"), data.tostype("csr")[1:3]))
+    whole, part = (calling.invoke(node.op, [x, *weights])[0] for x in (data.tostype("csr"), data.tostype("csr")[1:3]))
     assert_close(part.asnumpy(), cut(whole.asnumpy(), rows, 1, 3), "output")
 
 
@@ -221,4 +221,4 @@ def test_no_rewrite_where_none_is_needed_or_exact(case):
 def test_a_rewritten_constant_stays_on_its_device():
     node = node_of("ones_like", X)
     node.outputs[0].spec = node.outputs[0].spec._replace(device="cpu(1)")
-    assert invoking.invoke(*without_shape_input(node))[0].context == mx.cpu(1)
+    assert calling.invoke(*without_shape_input(node))[0].context == mx.cpu(1)

@@ -13,7 +13,7 @@ from autofit.graph.attributes import UnreadableAttribute
 from autofit.graph.nodes import Operator
 from autofit.graph.operators import TABLE, own, record_of
 from autofit.graph.operators.record import Effect, Record
-from autofit.internals import invoking
+from autofit.internals import calling, invoking
 from autofit.internals.arrays import set_values
 from tests.support.graphs import leaf, node_of
 
@@ -41,7 +41,7 @@ NOT_RUN = re.compile(
 def registry():
     count, names = ctypes.c_uint(), ctypes.POINTER(ctypes.c_char_p)()
     _LIB.MXListAllOpNames(ctypes.byref(count), ctypes.byref(names))
-    return {invoking.operator_name(invoking.operator_handle(name.decode())) for name in names[: count.value]}
+    return {invoking.operator_name(calling.operator_handle(name.decode())) for name in names[: count.value]}
 
 
 def test_each_operator_of_mxnet_has_a_record_or_is_known_to_lack_one():
@@ -67,7 +67,7 @@ def outputs_of(case, inputs, out=None):
     elif re.search("multi_.*update", case.op.name) or record_of(case.op).is_in_place:
         out = inputs[0]
     with mx.autograd.train_mode() if case.training else mx.autograd.predict_mode():
-        return invoking.invoke(case.op, inputs, out)
+        return calling.invoke(case.op, inputs, out)
 
 
 def arrays_of(case):
@@ -127,7 +127,7 @@ def gradients(case, spoil=lambda inputs, outputs: ()):
     for variable in variables.values():
         variable.attach_grad()
     with mx.autograd.record(case.training):
-        outputs = invoking.invoke(case.op, inputs)
+        outputs = calling.invoke(case.op, inputs)
     for array in spoil(inputs, outputs):
         set_values(array, np.full(array.shape, 1, array.dtype))
     rng = np.random.RandomState(0)

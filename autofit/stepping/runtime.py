@@ -1,4 +1,4 @@
-"""What the two ways of running a step share: the books, the check, and the user's ear."""
+"""What the two ways of running a step share: the memory tracker, the check of sums, and the reporter."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ import mxnet as mx
 from mxnet.gluon import Parameter
 from mxnet.optimizer import Updater
 
-from .. import __version__
 from ..devices import recovery
 from ..devices.accounts import Account, Need
 from ..devices.host import Claims
@@ -25,34 +24,30 @@ from ..graph.graph import Graph
 from ..graph.memory import Backend
 from ..graph.nodes import Node, Value
 from ..graph.traits import is_tuned, workspace
+from ..history.store import Store
 from ..internals import native, optimizers
 from ..options import Options
 from ..planning.plan import Plan
-from ..planning.store import Store
 from ..profile import PeakGauge
 from ..tracing.snapshots import Snapshot
 from ..tracing.tape import Invocation, Tape, Tensor
+from ..version import __version__
 from . import explanations
-from .budget import Books, Budget
+from .budget import Budget, MemoryTracker
 from .coverage import Coverage
+from .decisions import Decision, History
 from .overruns import Overruns
 from .reporting import Reporter
 
 _DANGEROUS_SHARE = 0.25  # of the device's free memory; no error of the model lets a smaller step use that up
 
 
-class Memory:
-    """What earlier processes with these nets, this device and this limit have left for this one."""
+class Runtime:
+    """One for each session. Its `version` tells all who remember decisions when to forget them."""
 
-    def __init__(self, store: Store, is_training: bool) -> None:
-        self.store, self.is_training, self.proven = store, is_training, 0
-        self.fatal, self.workspaces = store.bound(), store.load().workspaces
-
-
-class Context:
     def __init__(self, tape: Tape, coverage: Coverage) -> None:
         self.tape, self.fittings = tape, coverage.fittings
-        self.books, self.reporter, self.check = Books(tape, coverage), Reporter(), Check()
+        self.tracker, self.reporter, self.check = MemoryTracker(tape, coverage), Reporter(), Check()
         self.by_hand: weakref.WeakSet[Parameter] = weakref.WeakSet()
         self.distrusted: weakref.WeakSet[Parameter] = weakref.WeakSet()  # read by Python's own operators
         self.version = 0  # moves whenever what has been decided may no longer hold
@@ -61,7 +56,7 @@ class Context:
         self.overruns = Overruns(self._note_overrun)
         self.spill = functools.lru_cache(maxsize=None)(Spill)
         self.claims = Claims()
-        self._memories: dict[tuple[object, ...], Memory] = {}  # one for each kind of net, however many are made
+        self._histories: dict[tuple[object, ...], History] = {}  # one for each kind of net, however many are made
 
     def replan(self, cause: str | None = None) -> None:
         self.version, self.cause = self.version + 1, cause or self.cause
@@ -74,7 +69,7 @@ class Context:
         """Of a graph: those of its first fitted net, and whatever any other demands."""
         given = [each.fitting.options for each in invocations if each.fitting is not None]
         if not given:
-            return self.books.defaults
+            return self.tracker.defaults
         recomputes = [options.recompute for options in given]
         batchnorms = [options.batchnorm for options in given]
         return Options(
@@ -90,46 +85,49 @@ class Context:
         found: dict[int, int] = {}
         for number, rows in batches.items():
             each = invocations[number]
-            options = each.fitting.options if each.is_net else None if self.fittings() else self.books.defaults
+            options = each.fitting.options if each.is_net else None if self.fittings() else self.tracker.defaults
             if size := options and options.micro_batch:
                 found[rows] = min(size, found.get(rows, size))
         return found
 
-    def memory(self, invocations: Sequence[Invocation], account: Account, budget: Budget, is_training: bool) -> Memory:
+    def history(
+        self, invocations: Sequence[Invocation], account: Account, budget: Budget, is_training: bool
+    ) -> History:
         kinds = tuple(each.kinds for each in dict.fromkeys(each.fitting for each in invocations) if each is not None)
         names = tuple(each.name.partition(" ")[0] for each in invocations[:1])
         remembers = self.options_of(invocations).remember
-        if (key := (names, kinds, account.name, budget.limit, is_training, remembers)) not in self._memories:
+        if (key := (names, kinds, account.name, budget.limit, is_training, remembers)) not in self._histories:
             versions = __version__, mx.__version__
             identity = names, kinds, is_training, account.device.model, socket.gethostname(), budget.limit, versions
-            self._memories[key] = Memory(Store(identity, remembers), is_training)
-        return self._memories[key]
+            self._histories[key] = History(Store(identity, remembers), is_training)
+        return self._histories[key]
 
-    def room(self, account: Account, budget: Budget, memory: Memory, is_training: bool) -> int:
-        """With what failures and deaths have taught."""
-        ceilings = account.ceilings[is_training].nbytes, memory.fatal
-        room = budget.room - self.overruns.unforeseen[account.name]
-        return min([room, *(each for each in ceilings if each is not None)])
+    def chastened(self, budget: Budget, account: Account, history: History) -> Budget:
+        """The budget, with what overruns, failed allocations and the deaths of earlier processes have taught."""
+        ceilings = (each for each in (account.ceilings[history.is_training].nbytes, history.fatal) if each is not None)
+        return budget._replace(unforeseen=self.overruns.unforeseen[account.name], ceiling=min(ceilings, default=None))
 
-    def risk(self, device: str, budget: Budget, memory: Memory, need: int, is_typical: bool = True) -> None:
+    def risk(self, decision: Decision, is_typical: bool = True) -> None:
         """If the process dies before the step is over, and memory was short, later ones stay under half this need."""
-        if need > memory.proven * 1.1:
-            memory.proven = need
+        need, budget, history = decision.need.total, decision.budget, decision.history
+        if need > history.proven * 1.1:
+            history.proven = need
             is_short = need > _DANGEROUS_SHARE * (budget.capacity - budget.present) or recovery.record.count > 0
-            self.journal.enter_context(memory.store.risking(need, is_short))
-            if len(self.books.accounts) == 1:  # CPU devices share the heap
-                self.overruns.measure(self.books.account(device), budget, need, is_typical)
+            self.journal.enter_context(history.store.risking(need, is_short))
+            if len(self.tracker.accounts) == 1:  # CPU devices share the heap
+                self.overruns.measure(self.tracker.account(decision.device), budget, need, is_typical)
 
-    def admit(
-        self,
-        account: Account,
-        need: Need,
-        budget: Budget,
-        may_refuse: bool = True,
-        can_redo: bool = True,
-        may_lower: bool = True,
+    def admit(self, decision: Decision, can_redo: bool = True, may_lower: bool = True) -> bool:
+        """Makes way for a step, and asks its devices. False if one has less than thought, which may lower its room."""
+        may_refuse = decision.compiled is None or not decision.compiled.is_fixed
+        accounts = map(self.tracker.account, decision.devices)
+        return all(
+            self._admit(each, decision.need, decision.budget, may_refuse, can_redo, may_lower) for each in accounts
+        )
+
+    def _admit(
+        self, account: Account, need: Need, budget: Budget, may_refuse: bool, can_redo: bool, may_lower: bool
     ) -> bool:
-        """Makes way for a step, and asks the device. False if it has less than thought, which may lower the budget."""
         native.workspaces(account.ctx)
         was_warm = need.key in account.warm
         account.warm_up(need, budget.room - need.total, budget.total)
@@ -152,14 +150,15 @@ class Context:
         account.warm_up(need, 0, budget.total)
         return True
 
-    def step_back(self, account: Account, need: int, is_training: bool, lowers: bool) -> None:
+    def step_back(self, decision: Decision, lowers: bool = True) -> None:
         """After a failed allocation."""
-        account.warm.clear()
-        account.forget_capacity()
-        budget = self.books.budget(account.name)
-        account.find_granted(budget.present, budget.room)
-        if lowers:
-            account.ceilings[is_training].note_failure(need)
+        for account in map(self.tracker.account, decision.devices):
+            account.warm.clear()
+            account.forget_capacity()
+            budget = self.tracker.budget(account.name)
+            account.find_granted(budget.present, budget.room)
+            if lowers:
+                account.ceilings[decision.history.is_training].note_failure(decision.need.total)
         self.replan(explanations.FAILED)
 
     def judge(self, graph: Graph, leaves: Mapping[Value, Tensor], snapshot: Snapshot) -> dict[Value, Status]:
@@ -168,7 +167,7 @@ class Context:
         with recovery.attempt():
             found = {value: each.status for value, each in self.check.verdicts(graph, leaves, snapshot).items()}
         if self.check.runs != runs:
-            self.books.shed()
+            self.tracker.shed()
         distrusted = dict.fromkeys((param.name for param in self.distrusted), Status.FAULTY)
         self.reporter.verdicts({**{value.name: status for value, status in found.items()}, **distrusted})
         return found
@@ -195,32 +194,32 @@ class Context:
     def start_gauges(self, device: str) -> None:
         for fitting in self.fittings():
             if fitting.options.measure_peaks and fitting.gauge is None:
-                self.books.shed()
-                budget = self.books.budget(device)
-                fitting.gauge = PeakGauge(self.books.account(device).device, budget.present + native.GENERATOR_BYTES)
+                self.tracker.shed()
+                budget = self.tracker.budget(device)
+                fitting.gauge = PeakGauge(self.tracker.account(device).device, budget.present + native.GENERATOR_BYTES)
 
     def measured_backend(
-        self, account: Account, memory: Memory, nodes: Sequence[Node], room: int, is_limited: bool
+        self, account: Account, history: History, nodes: Sequence[Node], room: int, is_limited: bool
     ) -> Backend:
         """With cuDNN's workspaces from trials, which are remembered."""
         found: dict[str, Any] = {}
 
         def fits(node: Node) -> bool:
             """A card would refuse a workspace that is too large, but the user's limit would be passed."""
-            guess = max(workspace(node, account.backend, each) for each in (False, memory.is_training))
+            guess = max(workspace(node, account.backend, each) for each in (False, history.is_training))
             return workspaces.trial_bytes(node) + guess * is_limited < room
 
         with self.reporter.progress(lambda: f"measuring cuDNN's workspaces, {len(found)} done"):
             for node in filter(is_tuned, nodes if workspaces.can_measure() else ()):
-                if (key := workspaces.key_of(node)) not in memory.workspaces and fits(node):
+                if (key := workspaces.key_of(node)) not in history.workspaces and fits(node):
                     with contextlib.suppress(recovery.AllocationFailed):
-                        found[key] = memory.workspaces[key] = workspaces.measure(node, "write" * memory.is_training)
+                        found[key] = history.workspaces[key] = workspaces.measure(node, "write" * history.is_training)
         if found:
-            memory.store.remember(found)
-            self.books.shed()
+            history.store.remember(found)
+            self.tracker.shed()
 
         def measured(node: Node, is_backward: bool) -> int | None:
-            if is_tuned(node) and (known := memory.workspaces.get(workspaces.key_of(node))):
+            if is_tuned(node) and (known := history.workspaces.get(workspaces.key_of(node))):
                 return known[is_backward]
             return None
 
@@ -228,7 +227,7 @@ class Context:
 
     def offload_states(self, device: str) -> bool:
         """Moves the optimizers' state off the device. False if there is none to move, or no room for it."""
-        account, standing = self.books.account(device), self.books.standing(device)
+        account, persistent = self.tracker.account(device), self.tracker.persistent(device)
         found = {
             updater: trainer
             for fitting in self.fittings()
@@ -237,21 +236,21 @@ class Context:
             and type(updater := optimizers.updater_on(trainer, account.ctx)) is Updater
             and not getattr(updater.optimizer, "_num_groups", 0)  # Horovod's, whose workers must group alike
         }
-        if not found or not 0 < standing.optimizer <= self.claims.room_for(Spill(device)).free:
+        if not found or not 0 < persistent.optimizer <= self.claims.room_for(Spill(device)).free:
             return False
         with mx.autograd.pause():
             for updater, trainer in found.items():
-                self.claims.claim(spill := Spill(device), standing.optimizer // len(found))
+                self.claims.claim(spill := Spill(device), persistent.optimizer // len(found))
                 names = dict(enumerate(param.name for param in optimizers.trained_params(trainer)))
                 OffloadingUpdater.take_over(updater, spill, device, names)
-        self.books.recount()
+        self.tracker.recount()
         self.replan()
         return True
 
     def make_room_for_weights(self, device: str, limit: int) -> None:
         """Before anything is traced: the limit must hold at least what stays from step to step."""
-        standing = self.books.standing(device)
-        if standing.trained >= limit and not (
-            standing.trained - standing.optimizer + standing.update < limit and self.offload_states(device)
+        persistent = self.tracker.persistent(device)
+        if persistent.trained >= limit and not (
+            persistent.trained - persistent.optimizer + persistent.update < limit and self.offload_states(device)
         ):
-            raise explanations.nothing_is_left(self.books.budget(device, own_limit=limit))
+            raise explanations.nothing_is_left(self.tracker.budget(device, own_limit=limit))

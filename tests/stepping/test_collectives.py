@@ -146,7 +146,7 @@ def test_micro_batches_are_exact(cards, loop, mode, extra_rows):
     "options, strategy",
     [
         ({"recompute": True}, "recomputed"),
-        ({"memory_limit": 52 << 20}, "parts"),
+        ({"memory_limit": 52 << 20, "recompute": False}, "parts"),
         ({"memory_limit": 26 << 20}, "offloaded"),
     ],
 )

@@ -1,7 +1,7 @@
 """SyncBatchNorm: which calls on different devices belong together.
 
-MXNet's operator blocks until its twins on all other devices have started, in forward and again in backward. So all of
-them run as written, or none does. In a plan each also reads its twins' inputs, which joins the devices' graphs, and
+MXNet's operator blocks until its peers on all other devices have started, in forward and again in backward. So all of
+them run eagerly, or none does. In a plan each also reads its peers' inputs, which joins the devices' graphs, and
 one backward pass serves them all.
 """
 
@@ -12,19 +12,19 @@ import weakref
 from typing import Iterable
 
 from ..graph import traits
+from ..tracing.expansion import expand, facts_of
 from ..tracing.tape import Call, State
-from ..tracing.templates import expand, facts_of
 from .work import Backward, as_one
 
 _PATIENCE = 30  # seconds for which a thread waits for the other devices' threads
 
 
-class Meeting:
+class Collective:
     def __init__(self, size: int) -> None:
         self.size = size
         self.members: dict[str, weakref.ref[Call]] = {}  # by device
         self.is_joined = False
-        self.has_begun_backward = False  # as written, on some device
+        self.has_begun_backward = False  # eagerly, on some device
 
     @property
     def calls(self) -> list[Call]:
@@ -36,51 +36,51 @@ class Meeting:
 
     def join_graphs(self) -> None:
         self.is_joined = True
-        operators = ([each for each in expand(call) if _is_twin(each)] for call in self.calls)
-        for twins in zip(*operators):
-            data = [twin.inputs[0] for twin in twins]
-            for at, twin in enumerate(twins):
-                twin.read_also(data[:at] + data[at + 1 :])
+        operators = ([each for each in expand(call) if _is_peer(each)] for call in self.calls)
+        for peers in zip(*operators):
+            data = [peer.inputs[0] for peer in peers]
+            for at, peer in enumerate(peers):
+                peer.read_also(data[:at] + data[at + 1 :])
 
 
-def _is_twin(call: Call) -> bool:
+def _is_peer(call: Call) -> bool:
     return traits.is_synchronised(call.op, call.training)
 
 
-def lacks_twins(calls: Iterable[Call]) -> bool:
+def lacks_peers(calls: Iterable[Call]) -> bool:
     """Of single operators."""
-    return any(_is_twin(call) and len(call.inputs) != 4 + call.op.get("ndev") for call in calls)
+    return any(_is_peer(call) and len(call.inputs) != 4 + call.op.get("ndev") for call in calls)
 
 
-class Meetings:
+class Collectives:
     def __init__(self) -> None:
-        self._of: weakref.WeakKeyDictionary[Call, Meeting] = weakref.WeakKeyDictionary()
-        self._open: dict[tuple[str, int], list[Meeting]] = {}
+        self._of: weakref.WeakKeyDictionary[Call, Collective] = weakref.WeakKeyDictionary()
+        self._open: dict[tuple[str, int], list[Collective]] = {}
         self._changed, self._patience = threading.Condition(), _PATIENCE
         self.early: list[Backward] = []  # passes that wait for the other devices'
 
     def note(self, call: Call) -> bool:
         """False if it meets no other."""
-        if (key := facts_of(call).meeting) is None:
+        if (key := facts_of(call).collective) is None:
             return False
         device, waiting = call.specs[0].device, [each for each in self._open.get(key, ()) if each.calls]
-        meeting = next((each for each in waiting if device not in each.members), None) or Meeting(key[1])
-        meeting.members[device], self._of[call] = weakref.ref(call), meeting
-        self._open[key] = [each for each in dict.fromkeys((*waiting, meeting)) if not each.is_complete]
+        collective = next((each for each in waiting if device not in each.members), None) or Collective(key[1])
+        collective.members[device], self._of[call] = weakref.ref(call), collective
+        self._open[key] = [each for each in dict.fromkeys((*waiting, collective)) if not each.is_complete]
         self.announce()
         return True
 
-    def of(self, calls: Iterable[Call]) -> list[Meeting]:
+    def of(self, calls: Iterable[Call]) -> list[Collective]:
         return list(dict.fromkeys(filter(None, map(self._of.get, calls)))) if self._of else []
 
     def are_kept_waiting(self, pending: Iterable[Call]) -> bool:
-        """Whether a twin of one of these has started as written."""
-        return any(call.state is State.RUN for meeting in self.of(pending) for call in meeting.calls)
+        """Whether a peer of one of these has started eagerly."""
+        return any(call.state is State.RUN for collective in self.of(pending) for call in collective.calls)
 
     def join_graphs(self, calls: Iterable[Call]) -> None:
-        for meeting in self.of(calls):
-            if len(meeting.calls) == meeting.size and not meeting.is_joined:
-                meeting.join_graphs()
+        for collective in self.of(calls):
+            if len(collective.calls) == collective.size and not collective.is_joined:
+                collective.join_graphs()
 
     def for_all_devices(self, backward: Backward) -> Backward | None:
         """Together with the passes that came before it. None while a device's is still to come."""
@@ -88,7 +88,7 @@ class Meetings:
             return backward
         self.early.append(backward)
         calls = {call for each in self.early for call in each.calls}
-        if not all(meeting.is_complete and calls.issuperset(meeting.calls) for meeting in self.of(calls)):
+        if not all(collective.is_complete and calls.issuperset(collective.calls) for collective in self.of(calls)):
             return None
         passes, self.early = self.early, []
         return as_one(passes)
@@ -98,7 +98,7 @@ class Meetings:
             self._changed.notify_all()
 
     def wait_for_other_threads(self) -> None:
-        """Outside the engine's lock. If they never come, one thread drives all devices, and does not wait again."""
+        """Outside the dispatcher's lock. If they never come, one thread drives all devices, and does not wait again."""
         if self._of and threading.current_thread() is not threading.main_thread():
             with self._changed:
                 if not self._changed.wait_for(lambda: not any([self.early, *self._open.values()]), self._patience):

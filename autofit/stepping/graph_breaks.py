@@ -9,7 +9,7 @@ from mxnet.ndarray import NDArray
 
 from ..devices import recovery
 from ..errors import SplitError, UsageError
-from ..execution.machine import record_once
+from ..execution.run import record_once
 from ..graph.nodes import Operator
 from ..internals import graphs, native, nesting
 from ..internals.arrays import spec_of, unallocated
@@ -18,7 +18,7 @@ from ..tracing.threads import untraced
 from .runner import Runner
 
 
-def expose(runner: Runner, tensor: Tensor) -> NDArray:
+def materialize(runner: Runner, tensor: Tensor) -> NDArray:
     if tensor.is_leaf:
         return tensor.array
     if recovery.is_an_operators_thread():  # the script's thread may hold the lock, and be waiting for this one
@@ -31,7 +31,7 @@ def expose(runner: Runner, tensor: Tensor) -> NDArray:
     with runner.working(), runner.leaving_no_workspace():
         if tensor.is_planned:
             if tensor.data is None:
-                runner.take_back()
+                runner.roll_back()
         elif runner.commit([tensor]):
             return tensor.array
         array = runner.compute(tensor)
@@ -44,7 +44,7 @@ def expose(runner: Runner, tensor: Tensor) -> NDArray:
 def run(
     runner: Runner, op: Operator, function: Callable[..., Any], inputs: Sequence[Tensor]
 ) -> tuple[Any, Call | None]:
-    arrays = [expose(runner, tensor) for tensor in inputs]
+    arrays = [materialize(runner, tensor) for tensor in inputs]
     if not (mx.autograd.is_recording() and any(tensor.requires_grad and not tensor.is_leaf for tensor in inputs)):
         with untraced():
             return function(

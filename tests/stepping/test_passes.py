@@ -10,7 +10,7 @@ from mxnet import autograd, gluon
 
 import autofit
 from autofit.execution import pacing
-from autofit.execution.machine import Machine
+from autofit.execution.executor import Executor
 from autofit.internals import graphs, hooks
 from tests.support import nets
 from tests.support.card import on_card
@@ -114,13 +114,13 @@ def parts_between_waits():
     net.initialize(ctx=devices)
     _trainer = autofit.Trainer(net, *SGD, micro_batch=2)
     shares = zip(*(gluon.utils.split_and_load(each, devices) for each in (nets.numbers(12, 6), nets.labels(4, 12))))
-    run_part, wait, queued = Machine.run_part, pacing.wait_for, [set()]
+    _part, wait, queued = Executor._part, pacing.wait_for, [set()]
 
     def noting(machine, step, *rest):
         queued[-1].add(step.stage.nodes[0].outputs[0].spec.device)
-        return run_part(machine, step, *rest)
+        return _part(machine, step, *rest)
 
-    with mock.patch.object(Machine, "run_part", noting), mock.patch.object(
+    with mock.patch.object(Executor, "_part", noting), mock.patch.object(
         pacing, "wait_for", lambda awaited: (queued.append(set()), wait(awaited))
     ):
         backward_for_each(net, list(shares))

@@ -11,7 +11,7 @@ from mxnet.gluon import nn
 
 import autofit
 from autofit.devices import recovery
-from autofit.stepping.routines import CALM_STEPS
+from autofit.stepping.fast_paths import CALM_STEPS
 from autofit.tracing.tape import Tape
 from tests.execution.test_check import FAULTY, WORDS
 from tests.support import card, memcap, nets

@@ -1,7 +1,7 @@
 """Running the tape as the script wrote it: in its order, through its own compiled graphs, bit for bit.
 
 The first time, calls wait until something needs a value, and run if all of them together are forecast to fit. From then
-on the same calls run the moment that they are made. Either way they stay on the tape, so that they can be taken back.
+on the same calls run the moment that they are made. Either way they stay on the tape, so that they can be rolled back.
 """
 
 from __future__ import annotations
@@ -19,43 +19,36 @@ from ..devices import recovery
 from ..devices.accounts import Need
 from ..execution import batchnorm
 from ..execution.check import Status
-from ..graph.graph import Graph
+from ..graph import traits
+from ..graph.graph import Graph, device_of
 from ..graph.memory import footprint, wrong_in_place
-from ..graph.nodes import Compiled, Operator
 from ..internals import casts, in_place, invoking, native
 from ..internals.arrays import computing_device, reshaped
 from ..internals.graphs import keeping_modes
 from ..internals.interrupts import undoing
 from ..planning.plan import Plan
+from ..planning.pooling import pooled_bytes
 from ..planning.program import MOST_ELEMENTS
 from ..splitting.assignment import assign_rows
+from ..tracing.expansion import facts_of
 from ..tracing.results import LARGE
-from ..tracing.snapshots import Snapshot
+from ..tracing.snapshots import Snapshot, eager_snapshot
 from ..tracing.tape import Call, Invocation, State, Tensor
-from ..tracing.templates import Template, expand, facts_of
+from ..tracing.templates import Template
+from ..tracing.writes import protect
 from . import explanations
-from .budget import Budget
-from .context import Context, Memory
+from .decisions import Decision
 from .rollback import saved_statistics
+from .runtime import Runtime
 
 _MOST_KNOWN = 200_000  # prefixes
 _SURELY_ENOUGH_WORKSPACE = 1 << 30
-_INLINED = 2  # a compiled graph of no more operators than this runs as imperative ones do
-
-
-class Share(NamedTuple):
-    """One device's part of a forecast."""
-
-    device: str
-    need: Need
-    held: int  # after forward
-    budget: Budget
-    memory: Memory
-    shares_workspace: bool
 
 
 class Forecast(NamedTuple):
-    shares: Sequence[Share]
+    """Some calls fit eagerly, by one decision for each device."""
+
+    decisions: Sequence[Decision]
     plans: Sequence[tuple[str, Plan] | None]  # for each invocation, with its device
     is_training: bool
     kinds: Mapping[int, int]  # how many calls of each it is for
@@ -64,7 +57,7 @@ class Forecast(NamedTuple):
     def repeats(self) -> float:
         """How many times as many such calls take no more than half of what is spare."""
         spares = (
-            (each.budget.room - each.need.total) / (each.need.total + each.budget.inputs + 1) for each in self.shares
+            (each.budget.room - each.need.total) / (each.need.total + each.budget.inputs + 1) for each in self.decisions
         )
         return min(spares, default=0) / 2
 
@@ -73,24 +66,13 @@ def _invocations(calls: Sequence[Call]) -> list[Invocation]:
     return list(dict.fromkeys(call.entry[0] for call in calls if call.entry is not None))
 
 
-def _snapshot_as_written(calls: Sequence[Call]) -> Snapshot:
-    compiled = {
-        call.serial[0]: Compiled(number, call.body.template.is_static)
-        for number, call in enumerate(calls)
-        if call.body and (call.body.template.is_static or len(expand(call)) - len(call.specs) > _INLINED)
-    }
-    return Snapshot([each for call in calls for each in expand(call)], compiled=compiled)
-
-
 def _needs_mending(call: Call) -> bool:
     return call.recording and call.body is not None and bool(call.body.template.wrong_in_place)
 
 
-class AsWritten:
-    def __init__(
-        self, context: Context, protect: Callable[[Sequence[Tensor]], None], step_back: Callable[[], None]
-    ) -> None:
-        self._context, self._tape, self._protect, self._step_back = context, context.tape, protect, step_back
+class Eager:
+    def __init__(self, runtime: Runtime, step_back: Callable[[], None]) -> None:
+        self._runtime, self._tape, self._step_back = runtime, runtime.tape, step_back
         self._known: dict[Hashable, Forecast] = {}  # by the prefixes of calls that fit
         self._too_large: set[Hashable] = set()
         self._waiting: set[Hashable] = set()  # first calls that found the device too full
@@ -103,20 +85,20 @@ class AsWritten:
         self.forecasts: list[Forecast] = []  # all of this step
 
     def _refresh(self) -> None:
-        if self._version != self._context.version or len(self._known) + len(self._too_large) > _MOST_KNOWN:
-            self._known, self._too_large, self._waiting, self._version = {}, set(), set(), self._context.version
+        if self._version != self._runtime.version or len(self._known) + len(self._too_large) > _MOST_KNOWN:
+            self._known, self._too_large, self._waiting, self._version = {}, set(), set(), self._runtime.version
 
     def end_step(self) -> None:
         self._prefixes, self.forecast, self.forecasts = [], None, []
 
     def tell_of_mending(self, call: Call) -> None:
-        """Once for each compiled graph, whether it will run as written or not."""
+        """Once for each compiled graph, whether it will run eagerly or not."""
         if call.body is not None and _needs_mending(call) and call.body.template not in self._examined:
             self._examined.add(call.body.template)
-            snapshot = _snapshot_as_written([call])
+            snapshot = eager_snapshot([call])
             if wrong := wrong_in_place(snapshot.nodes, snapshot.values_of(call.living_outputs)):
                 slopes = [node.inputs[1].name or node.label for node in reversed(wrong)]
-                self._context.reporter.warn("in place", explanations.mended_slopes(slopes))
+                self._runtime.reporter.warn("in place", explanations.mended_slopes(slopes))
 
     def run_if_known(self, call: Call) -> None:
         self._refresh()
@@ -157,9 +139,9 @@ class AsWritten:
 
     def _is_more_of_the_same(self, pending: Sequence[Call]) -> bool:
         """A script that reads after each call would otherwise have all its calls forecast anew at each read."""
-        if (forecast := self.forecast) is None or self._adopted_in != self._context.version:
+        if (forecast := self.forecast) is None or self._adopted_in != self._runtime.version:
             return False
-        if any(account.ceilings[forecast.is_training].nbytes for account in self._context.books.accounts.values()):
+        if any(account.ceilings[forecast.is_training].nbytes for account in self._runtime.tracker.accounts.values()):
             return False
         self._beyond.update(call.kind for call in pending)
         repeats = forecast.repeats
@@ -170,8 +152,8 @@ class AsWritten:
         if (forecast := self.forecast) is not None:
             counts = collections.Counter(call.kind for call in calls if call.kind in forecast.kinds)
             scale = max([1, *(count / forecast.kinds[kind] for kind, count in counts.items())])
-            for share in forecast.shares:
-                self._context.books.account(share.device).committed += int(scale * share.held)
+            for decision in forecast.decisions:
+                self._runtime.tracker.account(decision.device).committed += int(scale * decision.held)
 
     def force(self, heads: Sequence[Tensor]) -> bool:
         """Runs what is pending, whatever the options and the budget. False if that is beyond the budget."""
@@ -213,113 +195,136 @@ class AsWritten:
         return forecast
 
     def _forecast(self, calls: Sequence[Call], heads: Sequence[Tensor], heeds_options: bool = True) -> Forecast | None:
-        """None if the step must not run as written."""
-        context = self._context
+        """None if the step must not run eagerly."""
+        runtime = self._runtime
         if heeds_options and not in_place.can_forbid() and any(map(_needs_mending, calls)):
             return None
-        snapshot = _snapshot_as_written(calls)
+        snapshot = eager_snapshot(calls)
         named = snapshot.values_of(tensor for call in calls for tensor in call.living_outputs if tensor.is_named)
         graph = Graph(snapshot.nodes, named, snapshot.values_of(heads), entries=snapshot.entries)
-        options, batches = context.options_of(snapshot.invocations), assign_rows(graph).batches
+        options, batches = runtime.options_of(snapshot.invocations), assign_rows(graph).batches
         is_training = any(value.requires_grad for node in graph.nodes for value in node.outputs)
-        is_split = any(size < rows for rows, size in context.micro_batches(snapshot.invocations, batches).items())
-        if heeds_options and (is_split or (options.recompute is True and is_training)):
+        is_split = any(size < rows for rows, size in runtime.micro_batches(snapshot.invocations, batches).items())
+        if heeds_options and (
+            self._is_wrong_on_mkldnn(graph) or is_split or (options.recompute is True and is_training)
+        ):
             return None
         if not self._adds_rightly(graph, snapshot):
             return None
-        shares = {}
+        decisions = {}
         for device in {computing_device(node.outputs[0].spec.device) for node in graph.nodes}:
-            share = self._share(graph.on_devices({device}), snapshot, device, is_training, hash(calls[-1].prefix))
-            if share is None:
+            decision = self._decision(graph.on_devices({device}), snapshot, device, is_training, hash(calls[-1].prefix))
+            if decision is None:
                 return None
-            shares[device] = share
+            decisions[device] = decision
         plans: dict[Invocation, tuple[str, Plan]] = {}
         for value, entry in graph.entries.items():
-            if (share := shares.get(computing_device(value.spec.device))) is None:
+            if (decision := decisions.get(computing_device(value.spec.device))) is None:
                 continue
             for number in entry.nets:
-                invocation, peak = snapshot.invocations[number], share.budget.taken + share.need.total
+                invocation, peak = snapshot.invocations[number], decision.budget.taken + decision.need.total
                 plan = Plan(
-                    (batches.get(number, 1),), False, peak, share.budget.total, "the whole batch fits", invocation.name
+                    (batches.get(number, 1),),
+                    False,
+                    peak,
+                    decision.budget.total,
+                    "the whole batch fits",
+                    invocation.name,
                 )
-                plans.setdefault(invocation, (share.device, plan))
+                plans.setdefault(invocation, (decision.device, plan))
         kinds = collections.Counter(call.kind for call in calls)
-        return Forecast(list(shares.values()), [plans.get(each) for each in _invocations(calls)], is_training, kinds)
+        return Forecast(list(decisions.values()), [plans.get(each) for each in _invocations(calls)], is_training, kinds)
+
+    def _is_wrong_on_mkldnn(self, graph: Graph) -> bool:
+        """Whether MXNet's own backward pass may be, which a plan's is not. The user is told once."""
+        faults = {"if a convolution follows it": traits.may_misread_blocks} if graph.may_have_blocked_layouts else {}
+        for condition, has_it in {**faults, "if its input is a view": traits.misreads_a_view}.items():
+            node = next(filter(has_it, graph.nodes), None)
+            if node is not None and self._runtime.tracker.account(computing_device(device_of(node))).backend.mkldnn:
+                self._runtime.reporter.warn(condition, explanations.mended_on_mkldnn(node.label, condition))
+                return True
+        return False
 
     def _adds_rightly(self, graph: Graph, snapshot: Snapshot) -> bool:
         """Where the script has set "add" itself. Of the faults, only a sparse gradient's needs a plan."""
         leaves = {value: snapshot.tensor_of(value) for value in snapshot.leaves}
         adding = {value: tensor for value, tensor in leaves.items() if tensor.grad_req == "add" and tensor.param}
-        statuses = self._context.judge(graph, adding, snapshot) if adding else {}
+        statuses = self._runtime.judge(graph, adding, snapshot) if adding else {}
         for value, status in statuses.items():
             if status in (Status.FAULTY, Status.UNVERIFIED):
-                self._context.by_hand.add(adding[value].param)
+                self._runtime.by_hand.add(adding[value].param)
         return Status.SPARSE not in statuses.values()
 
-    def _share(self, graph: Graph, snapshot: Snapshot, device: str, is_training: bool, key: int) -> Share | None:
-        context, invocations = self._context, snapshot.invocations
-        account, leaves = context.books.account(device), {value: snapshot.tensor_of(value) for value in snapshot.leaves}
+    def _decision(self, graph: Graph, snapshot: Snapshot, device: str, is_training: bool, key: int) -> Decision | None:
+        runtime, invocations = self._runtime, snapshot.invocations
+        account, leaves = (
+            runtime.tracker.account(device),
+            {value: snapshot.tensor_of(value) for value in snapshot.leaves},
+        )
         if any(
             value.nbytes // value.spec.dtype.itemsize > MOST_ELEMENTS for node in graph.nodes for value in node.outputs
         ):
             return None
-        budget = context.books.budget(
-            device, leaves.values(), context.options_of(invocations).memory_limit
+        budget = runtime.tracker.budget(
+            device, leaves.values(), runtime.options_of(invocations).memory_limit
         ).with_reserve()
         heads = [head for head in graph.heads if head.requires_grad and head.node is not None]
         adding = frozenset(value for value, tensor in leaves.items() if tensor.grad_req == "add")
         outputs = [value for value in graph.targets if value.node is not None]
-        memory = context.memory(invocations, account, budget, is_training)
-        room = context.room(account, budget, memory, is_training)
-        model = functools.partial(footprint, graph.nodes, outputs=outputs, heads=heads, as_written=True, adding=adding)
+        history = runtime.history(invocations, account, budget, is_training)
+        budget = runtime.chastened(budget, account, history)
+        room = budget.allowed
+        model = functools.partial(footprint, graph.nodes, outputs=outputs, heads=heads, eager=True, adding=adding)
         found = model(account.backend)
         arrays = max(found.forward, found.backward + sum(head.nbytes for head in heads)) - found.static
         spare = room - arrays - found.cached - found.static
         if account.backend.gpu and 0 < spare < max(2 * found.workspace, _SURELY_ENOUGH_WORKSPACE):
-            found = model(context.measured_backend(account, memory, graph.nodes, room, not budget.is_the_devices))
+            found = model(runtime.measured_backend(account, history, graph.nodes, room, not budget.is_the_devices))
         for copies in dict.fromkeys((1 if native.is_sharing_workspace() else native.workspaces(account.ctx).copies, 1)):
             need = Need(key, arrays, copies * found.workspace, found.cached + found.static)
             if need.total <= room:
-                return Share(
-                    device, need, found.held - found.static, budget, memory, copies == 1 and not account.backend.gpu
+                is_pooled = account.device.can_confine and need.total - arrays + pooled_bytes(found.blocks) <= room
+                shares_workspace = copies == 1 and not account.backend.gpu
+                return Decision(
+                    [device], need, budget, history, None, found.held - found.static, shares_workspace, is_pooled
                 )
         return None
 
     def _is_crowded(self, forecast: Forecast) -> bool:
         """By results that the script has come to hold since. It often drops them when the net's call returns."""
-        for share in forecast.shares:
-            sizes = self._tape.held_sizes(share.device)
-            if sum(sizes.values()) - share.budget.held > max(LARGE, share.budget.room - share.need.total):
+        for decision in forecast.decisions:
+            sizes = self._tape.held_sizes(decision.device)
+            if sum(sizes.values()) - decision.budget.held > max(LARGE, decision.budget.room - decision.need.total):
                 return True
         return False
 
     def _admit(self, forecast: Forecast, may_lower: bool = True) -> bool:
-        context = self._context
+        runtime = self._runtime
         if all(call.is_view for call in self._tape.latest_run()):
             recovery.wait()  # an earlier failure is the script's, and nothing here can redo it
-        for share in forecast.shares:
-            context.start_gauges(share.device)
-            if share.shares_workspace and native.share_one_workspace(True):
-                context.books.shed()
-            if not context.admit(context.books.account(share.device), share.need, share.budget, may_lower=may_lower):
+        for decision in forecast.decisions:
+            runtime.start_gauges(decision.device)
+            if decision.shares_workspace and native.share_one_workspace(True):
+                runtime.tracker.shed()
+            if not runtime.admit(decision, may_lower=may_lower):
                 self._refresh()
                 return False
         self._adopt(forecast)
         return True
 
     def _adopt(self, forecast: Forecast) -> None:
-        self.forecast, self._beyond, self._adopted_in = forecast, collections.Counter(), self._context.version
+        self.forecast, self._beyond, self._adopted_in = forecast, collections.Counter(), self._runtime.version
         self.forecasts.append(forecast)
-        for share in forecast.shares:
-            self._context.risk(share.device, share.budget, share.memory, share.need.total)
+        for decision in forecast.decisions:
+            self._runtime.risk(decision)
 
     def _publish(self, forecast: Forecast, calls: Sequence[Call], quietly: bool) -> None:
         for invocation, found in zip(_invocations(calls), forecast.plans):
             if found is not None:
-                self._context.publish(invocation, found[1], found[0], forecast.is_training, quietly)
+                self._runtime.publish(invocation, found[1], found[0], forecast.is_training, quietly)
 
     def _run(self, calls: Sequence[Call]) -> bool:
-        """False if an allocation has failed at once, and all has been taken back. Most failures show at a wait."""
+        """False if an allocation has failed at once, and all has been rolled back. Most failures show at a wait."""
         failures = recovery.record.count
         try:
             self._queue(calls)
@@ -335,10 +340,11 @@ class AsWritten:
         with keeping_modes(), undoing(tape.drop_from_pending):
             for call in calls:
                 facts = facts_of(call)
-                recovery.record.is_meeting |= facts.meeting is not None
-                if facts.statistics and batchnorm.moves_in_forward(_BATCHNORM, call.specs[0].device):
+                recovery.record.is_in_collective |= facts.collective is not None
+                if facts.statistics and batchnorm.has_cudnn(call.specs[0].device):
                     mx.autograd.set_recording(False)
-                    self._protect(statistics := [call.inputs[at] for at in facts.statistics])
+                    statistics = [call.inputs[at] for at in facts.statistics]
+                    protect(tape, statistics, statistics)
                     call.undo = saved_statistics(statistics)
                 mx.autograd.set_recording(call.recording)
                 mx.autograd.set_training(call.training)
@@ -346,7 +352,7 @@ class AsWritten:
                 self._prefixes.append(call.prefix)
 
     def _results(self, call: Call) -> Sequence[NDArray]:
-        shares_casts, by_hand = casts.is_on(), self._context.by_hand
+        shares_casts, by_hand = casts.is_on(), self._runtime.by_hand
         arrays = [
             tensor.source if shares_casts and tensor.param and tensor.rewritten is None else tensor.data
             for tensor in call.inputs
@@ -361,6 +367,3 @@ class AsWritten:
             return invoking.apply(call.op, call.is_view, arrays, call.specs[0])
         made = call.body.compiled(*arrays)
         return [each.as_nd_ndarray() for each in (made if isinstance(made, list) else [made])]
-
-
-_BATCHNORM = Operator("BatchNorm")

@@ -19,10 +19,10 @@ import psutil
 import pytest
 
 import autofit
-from autofit.execution.machine import Machine
-from autofit.planning.store import FATAL_DAYS, Store, cache_folder
+from autofit.execution.executor import Executor
+from autofit.history.store import FATAL_DAYS, Store, cache_folder
 from autofit.sizes import MIB
-from autofit.stepping.as_written import AsWritten
+from autofit.stepping.eager import Eager
 
 from ..support import nets
 from ..support.isolation import Crashed, isolated
@@ -39,7 +39,7 @@ def run(name="mlp", rows=16, ending=None, free=100 * MIB, **options):
     net = nets.ready(build)
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(psutil, "virtual_memory", lambda: mock.Mock(available=free)))
-        for runner in ((AsWritten, "_run"), (Machine, "run")) if ending else ():
+        for runner in ((Eager, "_run"), (Executor, "run")) if ending else ():
             stack.enter_context(mock.patch.object(*runner, lambda *_: os.kill(os.getpid(), ending)))
         with autofit.Trainer(net, "sgd", **options) as trainer:
             nets.backward(net, x, y)
@@ -91,7 +91,7 @@ def ended(before="", inside="", after=""):
     program = f"""
         import faulthandler, os, resource, signal, sys, threading
         from signal import *
-        from autofit.planning.store import Store
+        from autofit.history.store import Store
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         for each in (SIGTERM, SIGHUP, SIGINT): signal(each, SIG_DFL)
         send = lambda number: os.kill(os.getpid(), number)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import threading
 from typing import Any, Callable, Hashable, Iterable, Sequence
 
 import mxnet as mx
 import numpy as np
-from mxnet.gluon import Block, Parameter
+from mxnet.gluon import Block, Parameter, Trainer
 from mxnet.ndarray import NDArray
 
 from ..devices import recovery
@@ -23,15 +22,16 @@ from ..internals.arrays import computing_device
 from ..internals.hooks import BackwardRequest, Original
 from ..internals.interrupts import held
 from ..internals.monitors import Monitor
+from ..tracing.expansion import expand, facts_of
 from ..tracing.tape import Call, Invocation, State, Tensor, next_serial
-from ..tracing.templates import expand, facts_of
 from ..tracing.threads import thread, untraced
 from ..tracing.writes import preserve
-from . import backward, barriers, explanations, monitoring
-from .context import Context
+from . import explanations, graph_breaks, monitoring
 from .coverage import Coverage
-from .postponing import Postponed
+from .passes import Passes
+from .phases import Event, Phase, StepState
 from .runner import Runner
+from .runtime import Runtime
 from .work import Backward
 
 _INITIALISATION_TRIES = 4
@@ -39,20 +39,17 @@ _STREAMED_SHARE = 0.25  # of the budget; a larger value goes to the host in part
 _MOST_UNSETTLED = 8  # calls outside `record` that wait for a read
 
 
-class Engine:
-    def __init__(self, context: Context, coverage: Coverage) -> None:
-        self.context, self.tape = context, context.tape
+class Dispatcher:
+    def __init__(self, runtime: Runtime, coverage: Coverage) -> None:
+        self.runtime, self.tape = runtime, runtime.tape
         self.covers, self.covers_bare = coverage.covers, coverage.covers_bare
-        self._runner = Runner(context)
+        self._runner = Runner(runtime)
         self.calls = 0  # of outermost blocks
-        self.as_written, self.planned = self._runner.as_written, self._runner.planned
-        self.meetings, self.postponed = self._runner.meetings, Postponed(self._backward, lambda: self.lock)
-        self.routines = self._runner.routines
-        self._runner.catch_up = self.postponed.flush
-        self._unsettled: list[tuple[int, str]] = []  # blocks called since the last step ended, and on which device
-        self._was_seeded = False
-        self._is_ahead = False  # a backward pass has gone straight through, and nothing has waited for it
-        self._standings: dict[str, int] = {}
+        self.eager, self.planned = self._runner.eager, self._runner.planned
+        self.collectives, self.fast_paths, self.state = self._runner.collectives, self._runner.fast_paths, StepState()
+        self.passes = Passes(self._runner, self.state, self._end_step)
+        self._runner.catch_up, self.land = self.passes.catch_up, self.passes.land
+        self._persistent: dict[str, int] = {}
 
     @property
     def lock(self) -> Any:
@@ -70,73 +67,74 @@ class Engine:
             recovery.begin_training_call()
         with self._runner.working([device]):
             if block is not None:
-                self.context.books.note_net(block)
-            native.workspaces(self.context.books.account(device).ctx)
+                self.runtime.tracker.note_net(block)
+            native.workspaces(self.runtime.tracker.account(device).ctx)
             calls = itertools.chain(reversed(tape.pending), tape.latest_run())
             is_recording = any(tensor.in_graph and tensor.is_named for call in calls for tensor in call.living_outputs)
-            is_repeated = (id(block), device) in self._unsettled
+            is_repeated = (id(block), device) in self.state.calls
             if is_repeated and (
                 not is_recording
                 or (
                     not invocation.recording
-                    and len(self._unsettled) > _MOST_UNSETTLED
+                    and len(self.state.calls) > _MOST_UNSETTLED
                     and not mx.autograd.is_training()
                 )
             ):
                 self.settle()
-            if not self._unsettled:
+            if not self.state.calls:
                 tape.results.large.clear()
-                for each in {device, *(name for name in self.context.books.accounts if name[:3] == device[:3])}:
+                for each in {device, *(name for name in self.runtime.tracker.accounts if name[:3] == device[:3])}:
                     self._review(each, invocation.recording)
                 options = invocation.fitting and invocation.recording and invocation.fitting.options
                 if options and options.memory_limit and not options.micro_batch:
-                    self.context.make_room_for_weights(device, options.memory_limit)
-                self.routines.watch(signature)
+                    self.runtime.make_room_for_weights(device, options.memory_limit)
+                self.fast_paths.watch(signature)
             else:  # one net after another may predict, and no step ever end
                 self._review_weights(device)
             if threading.current_thread() is not threading.main_thread():
-                self.routines.rule_out()
-            self._unsettled.append((id(block), device))
+                self.fast_paths.rule_out()
+            self.state.calls.append((id(block), device))
+            self.state.on(Event.TRACE)
             self.calls += 1
 
     def _review(self, device: str, is_training: bool) -> None:
         """Before a step: notices what has changed since the last."""
-        context, books = self.context, self.context.books
-        account = books.account(device)
+        runtime, tracker = self.runtime, self.runtime.tracker
+        account = tracker.account(device)
         self._review_weights(device)
         was_lowered = account.granted is not None
         if account.ceilings[is_training].note_step():
-            context.replan(explanations.RELIEVED)
-        if not self.tape.run and account.review(lambda: books.budget(device).present):
-            context.replan(explanations.RELIEVED if was_lowered else None)
+            runtime.replan(explanations.RELIEVED)
+        if not self.tape.run and account.review(lambda: tracker.budget(device).present):
+            runtime.replan(explanations.RELIEVED if was_lowered else None)
 
     def _review_weights(self, device: str) -> None:
-        if self._standings.get(device) != (total := self.context.books.standing(device).total):
-            self._standings[device] = total
-            self.context.replan()
+        if self._persistent.get(device) != (total := self.runtime.tracker.persistent(device).total):
+            self._persistent[device] = total
+            self.runtime.replan()
 
     def default_batch_axis(self) -> Any:
         """For blocks that nothing trains. Beside fitted nets those are losses and teachers, with axes of their own."""
-        return None if self.context.fittings() else self.context.books.defaults.batch_axis
+        return None if self.runtime.fittings() else self.runtime.tracker.defaults.batch_axis
 
     def end_call(self) -> None:
         """Each thread has its own random generators and workspaces, so a worker runs its own calls."""
         if self.tape.pending and threading.current_thread() is not threading.main_thread():
             with self._runner.working(()):
-                self.as_written.flush(own_only=True)
+                self.eager.flush(own_only=True)
 
     def noted(self, call: Call) -> None:
         """Under the lock."""
-        if self.meetings.note(call):
-            self.routines.rule_out()
-        self.as_written.tell_of_mending(call)
+        if self.collectives.note(call):
+            self.fast_paths.rule_out()
+        self.eager.tell_of_mending(call)
         with untraced():
             if self._runner.has_missed_a_failure:
-                with self._runner.working():  # which takes this call back too
+                with self._runner.working():  # which rolls this call back too
                     pass
             else:
-                self.as_written.run_if_known(call)
-        if call.state is State.PENDING and call.is_random and self._was_seeded:
+                self.eager.run_if_known(call)
+        if call.state is State.PENDING and call.is_random and self.state.was_seeded:
             self.before_draw(is_seed=True)
         if call.body is not None and call.body.monitor is not None and call.state is not State.RUN:
             self._run_monitored(call, call.body.monitor)
@@ -145,12 +143,12 @@ class Engine:
 
     def _run_monitored(self, call: Call, monitor: Monitor) -> None:
         with self._runner.working():
-            if call.state is not State.PENDING or not self.as_written.flush(call.living_outputs):
-                self._runner.take_back()
+            if call.state is not State.PENDING or not self.eager.flush(call.living_outputs):
+                self._runner.roll_back()
                 monitoring.show(self._runner, call, monitor)
 
     def _run_urgent(self, call: Call) -> None:
-        """Samplers and Python's operators run at the script's line, and never again: so they are not taken back."""
+        """Samplers and Python's operators run at the script's line, and never again: so they are not rolled back."""
         with self._runner.working():
             if call.state is not State.DETACHED and self._runner.commit(call.living_outputs):
                 return
@@ -158,34 +156,36 @@ class Engine:
                 if traits.is_urgent(each.op, each.training) and each.living_outputs:
                     self.planned.run(each.living_outputs)
 
-    # Steps that go straight through
+    # The fast path
 
-    def begin_routine(self, signature: Hashable) -> bool:
-        routine, tape = self.routines.ready(signature), self.tape
-        if routine is None or self._unsettled or tape.pending or tape.run:
+    def begin_fast_path(self, signature: Hashable) -> bool:
+        path, tape = self.fast_paths.ready(signature), self.tape
+        if path is None or self.state.calls or tape.pending or tape.run:
             return False
         if threading.current_thread() is not threading.main_thread():
             return False
         with self._runner.working():
-            if self._is_ahead:  # as when gradients add up: the engine would run all queued forward passes at once
-                self._is_ahead = False
+            # As when gradients add up: the engine would run all queued forward passes at once.
+            if self.state.phase is Phase.AHEAD:
+                self.state.on(Event.WAIT)
                 recovery.wait()
             tape.results.large.clear()
-            for device in routine.shares:
+            for device in path.decisions:
                 self._review(device, True)
-            if not self.routines.follow(signature):
+            if not self.fast_paths.follow(signature):
                 return False
             recovery.begin_training_call()
             self.calls += 1
+            self.state.on(Event.FOLLOW)
             return True
 
-    def leave_routine(self) -> None:
+    def leave_fast_path(self) -> None:
         with held(self.lock):
-            self.routines.depart()
-            self._unsettled.append((0, ""))
+            self.fast_paths.depart()
+            self.state.calls.append((0, ""))
+            self.state.on(Event.TRACE)
 
-    def run_straight(self, request: BackwardRequest, is_last: bool) -> None:
-        self._is_ahead = True
+    def backward_on_fast_path(self, request: BackwardRequest, is_last: bool) -> None:
         try:
             with recovery.gradient_at_stake():
                 recovery.refuse_if_unanswered()
@@ -193,7 +193,8 @@ class Engine:
         finally:
             casts.forget_casts()
             if is_last:
-                self.routines.end_step()
+                self.state.on(Event.QUEUE)
+                self.fast_paths.end_step()
 
     # Values and gradients
 
@@ -204,33 +205,35 @@ class Engine:
 
     def _read(self, tensor: Tensor) -> np.ndarray:
         if recovery.is_an_operators_thread():
-            return self.expose(tensor).asnumpy()
-        self.meetings.wait_for_other_threads()
+            return self.materialize(tensor).asnumpy()
+        self.collectives.wait_for_other_threads()
         with self._runner.working(), self._runner.leaving_no_workspace():
             if not tensor.is_planned:
                 found: list[np.ndarray] = []
-                if self.as_written.flush() and self._runner.succeeds(lambda: found.append(tensor.array.asnumpy())):
-                    if tensor.in_graph or (self.as_written.forecast and self.as_written.forecast.is_training):
+                if self.eager.flush() and self._runner.succeeds(lambda: found.append(tensor.array.asnumpy())):
+                    if tensor.in_graph or (self.eager.forecast and self.eager.forecast.is_training):
                         if tensor.is_drawn:  # what has been seen must stand
                             self._runner.commit()
                     else:
                         self._runner.commit()
-                        self.context.journal.close()
+                        self.runtime.journal.close()
                     return found[0]
             if tensor.data is None or not tensor.is_planned:
-                self._runner.take_back()
-                budget = self.context.books.budget(computing_device(tensor.spec.device))
+                self._runner.roll_back()
+                budget = self.runtime.tracker.budget(computing_device(tensor.spec.device))
                 if tensor.spec.nbytes > _STREAMED_SHARE * budget.total and tensor.base.data is None:
                     return self.planned.run([tensor], is_streamed=True)[tensor]
             return self._runner.compute(tensor).asnumpy()
 
-    def expose(self, tensor: Tensor) -> NDArray:
-        array = barriers.expose(self._runner, tensor)
+    def materialize(self, tensor: Tensor) -> NDArray:
+        array = graph_breaks.materialize(self._runner, tensor)
         self._hand_back()
         return array
 
-    def run_barrier(self, op: Operator, run: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[Any, Call | None]:
-        result = barriers.run(self._runner, op, run, inputs)
+    def run_graph_break(
+        self, op: Operator, run: Callable[..., Any], inputs: Sequence[Tensor]
+    ) -> tuple[Any, Call | None]:
+        result = graph_breaks.run(self._runner, op, run, inputs)
         self._hand_back()
         return result
 
@@ -241,39 +244,29 @@ class Engine:
 
     def backward(self, request: BackwardRequest, heads: Sequence[Tensor]) -> None:
         head_grads = [each if each is None else graphs.twin(each) for each in request.head_grads]
-        self.postponed.backward(Backward(request._replace(head_grads=head_grads), heads))
-        if self.meetings.early:
-            self.meetings.wait_for_other_threads()
+        self.passes.begin(Backward(request._replace(head_grads=head_grads), heads))
+        if self.collectives.early:
+            self.collectives.wait_for_other_threads()
         self._hand_back()
 
-    def _backward(self, asked: Backward) -> None:
-        context, request = self.context, asked.request
-        try:
-            asked.refuse_if_cleared()  # which leaves the gradients as they are
-            with contextlib.nullcontext() if request.variables else recovery.gradient_at_stake():
-                recovery.refuse_if_unanswered()
-                with self._runner.working(), context.overruns.while_the_script_waits():
-                    backward.run(self._runner, asked)
-                    if not request.retain:
-                        self.routines.learn(self.as_written.forecasts)
-        finally:
-            casts.forget_casts()
-            if not request.retain and not self.meetings.early:
-                with self._runner.working():
-                    self._end_step()
-            context.cause = None
-            self.meetings.announce()
+    def update(self, trainer: Trainer, update: Callable[[], None], note: Callable[[], None], may_queue: bool) -> None:
+        """Makes the trainer's update, which no incomplete gradient reaches. `note` is called once that is whole."""
+        if may_queue and self.passes.try_to_queue(trainer, update):
+            return note()
+        self.finish_gradients()
+        note()
+        return update()
 
     def finish_gradients(self) -> None:
         """Before they are applied, or sent to other workers. Raises unless they are whole."""
-        self.postponed.flush()
-        recovery.record.is_meeting = False
+        self.passes.catch_up()
+        recovery.record.is_in_collective = False
         with held(self.lock):
-            if self.meetings.early:
-                self.meetings.early.clear()
+            if self.collectives.early:
+                self.collectives.early.clear()
                 raise explanations.lacks_devices()
             self.before_waiting()
-            self._is_ahead = False
+            self.state.on(Event.WAIT)
             recovery.wait()
             recovery.refuse_if_spoiled()
 
@@ -282,37 +275,37 @@ class Engine:
     def note_interrupt(self) -> None:
         """Any of the step's notes may be half made. The graph itself is sound, so a plan can still compute from it."""
         self._runner.doubt()
-        self.context.replan()
-        self.context.books.recount()
-        self.postponed.drop()
+        self.runtime.replan()
+        self.runtime.tracker.recount()
+        self.passes.drop()
         self._end_step()
 
     def _end_step(self) -> None:
         self.tape.step = next_serial()
         self.tape.forget_leaves()
-        self.as_written.end_step()
-        self.routines.end_step()
-        self._unsettled, self._was_seeded = [], False
-        self.context.journal.close()
-        for account in self.context.books.accounts.values():
+        self.eager.end_step()
+        self.fast_paths.end_step()
+        self.state.on(Event.END)
+        self.runtime.journal.close()
+        for account in self.runtime.tracker.accounts.values():
             account.committed = 0
 
     def settle(self) -> None:
-        """Ends all that is open: what the script holds is computed, or kept as a recipe where that is smaller."""
+        """Ends all that is open: what the script holds is computed, unless it takes less to rematerialize it."""
         with self._runner.working():
             tape = self.tape
-            if not all(meeting.is_complete for meeting in self.meetings.of(tape.pending)):
-                self._runner.take_back()  # as written, such a SyncBatchNorm would block the engine for ever
+            if not all(collective.is_complete for collective in self.collectives.of(tape.pending)):
+                self._runner.roll_back()  # eagerly, such a SyncBatchNorm would block the engine for ever
             if tape.pending or tape.has_run:
                 self._runner.commit()
             self._runner.decide_on_held()
             self._end_step()
 
     def before_waiting(self) -> None:
-        self.postponed.flush()
+        self.passes.catch_up()
         if self.tape.pending or self.tape.has_run:
             with self._runner.working():
-                if self.as_written.flush():
+                if self.eager.flush():
                     self._runner.succeeds()
         self._hand_back()
 
@@ -321,21 +314,21 @@ class Engine:
         with self._runner.working():
             tensors = [tensor for call in (*self.tape.run, *self.tape.pending) for tensor in call.living_outputs]
             heads = [tensor for tensor in (*tensors, *self.tape.detached) if tensor.is_named and tensor.requires_grad]
-            if heads and (any(head.is_planned for head in heads) or not self.as_written.preview(heads)):
+            if heads and (any(head.is_planned for head in heads) or not self.eager.preview(heads)):
                 self.planned.preview(Backward(BackwardRequest(heads, [None] * len(heads), False, True), heads))
 
     # What the script does around the tape
 
     def before_draw(self, device: str | None = None, is_seed: bool = False) -> None:
         """Pending calls draw first, as they would have. In a step that does not fit, only a new seed makes them."""
-        if not (self.tape.pending and self._drawing(device)) and not (is_seed and self._unsettled):
+        if not (self.tape.pending and self._drawing(device)) and not (is_seed and self.state.calls):
             return
         with self._runner.working():
-            self._was_seeded |= is_seed
+            self.state.was_seeded |= is_seed
             pending = self._drawing(device)
-            if not pending or self.as_written.flush() or not is_seed:
+            if not pending or self.eager.flush() or not is_seed:
                 return
-            self._runner.take_back()
+            self._runner.roll_back()
             for call in (
                 each for outer in pending for each in expand(outer) if traits.drops_out(each.op, each.training)
             ):
@@ -351,6 +344,7 @@ class Engine:
     def before_write(self, storages: Iterable[int] | None) -> None:
         """None: any array but a parameter may be written to."""
         tape = self.tape
+        self.land()
 
         def at_stake() -> list[Tensor]:
             found = (
@@ -371,10 +365,11 @@ class Engine:
 
     def before_marking(self) -> None:
         """A parameter's grad_req may have become "add", which only a traced step checks."""
+        self.land()
         self.tape.forget_leaves()
-        self.routines.forget()
+        self.fast_paths.forget()
         if thread.expected is not None:
-            self.leave_routine()
+            self.leave_fast_path()
 
     def initialise(self, original: Original, param: Parameter) -> None:
         self.before_draw("cpu")  # where Gluon runs all initialisers
@@ -382,12 +377,12 @@ class Engine:
             self._runner.succeeds()
             recovery.wait()
             blocks.initialise_again_on(AllocationFailed, _INITIALISATION_TRIES, recovery.attempt, original, param)
-            self.context.books.recount()
+            self.runtime.tracker.recount()
 
     def distrust(self, param: Parameter) -> None:
-        self.context.distrusted.add(param)
+        self.runtime.distrusted.add(param)
         if param.grad_req == "add":
-            self.context.reporter.verdicts({param.name: Status.FAULTY})
+            self.runtime.reporter.verdicts({param.name: Status.FAULTY})
 
     def isolate(self) -> None:
         """Before the patches go: nothing on the tape may depend on arrays that the script can write to."""
@@ -396,7 +391,7 @@ class Engine:
         finally:  # what could not be computed now may be later, from copies
             pools.restore_reserves()
             with self._runner.working():
-                self._runner.take_back()
+                self._runner.roll_back()
                 for tensor in self.tape.stored:
                     if tensor.is_leaf and tensor.readers and tensor.rewritten is None:
                         preserve(self.tape, tensor)

@@ -1,0 +1,133 @@
+"""The values and gradients that a program stores between its steps, on the device or off it."""
+
+from __future__ import annotations
+
+from typing import Iterable
+
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from ..graph.nodes import Value
+from ..graph.rematerialization import TRIFLE
+from ..internals import graphs
+from ..planning.program import Program, Step
+from ..planning.scheduling import is_spilled
+from .offloading import InNumpy
+from .parts import Borrowed, Filled, InMemory, Span, Stored, added, cast, plain, scaled
+from .run import Run
+
+
+class Values:
+    """The script's own arrays are looked up when they are first read, and are never written to."""
+
+    def __init__(self, program: Program, run: Run) -> None:
+        self._program, self._run = program, run
+        self.stored: dict[Value, Stored] = {}
+        self.gradients: dict[Value, Stored] = {}
+        self.rewritten: dict[Value, Stored] = {}  # what the script has written to a leaf since forward read it
+        self.at_hand: dict[Value, NDArray] = {}  # offloaded values that are on the device for the next step
+        self._filling: set[Value] = set()  # gradients whose parts the present step writes for the first time
+
+    def __getitem__(self, value: Value) -> Stored:
+        if value not in self.stored:
+            tensor = self._run.snapshot.tensor_of(value)
+            assert tensor.data is not None
+            array = graphs.detached(tensor.data)
+            self.stored[value] = InMemory(value.spec, array if value.name else plain(array, value.spec))
+            if tensor.rewritten is not None:
+                self.rewritten[value] = InMemory(value.spec, tensor.rewritten.detach())
+        return self.stored[value]
+
+    def whole(self, value: Value) -> NDArray:
+        return self.at_hand[value] if value in self.at_hand else self[value].read()
+
+    def keep(self, value: Value, array: NDArray) -> None:
+        if value in self._program.config.offloaded:
+            self.stored[value], self.at_hand[value] = self._place_for(value), array
+            self.stored[value].write(array)
+        else:
+            self.stored[value] = InMemory(value.spec, array)
+
+    def join(self, value: Value, array: NDArray, span: Span | None, weight: float, is_last: bool) -> None:
+        """Takes one part's rows of a value, or its term of a reduction."""
+        if span is not None:
+            if value not in self.stored:
+                self.stored[value] = self._place_for(value)
+            return self.stored[value].write(array, span)
+        dtype = np.dtype("float32") if value.spec.dtype == np.float16 else value.spec.dtype
+        array = cast(array, dtype) if weight == 1 else scaled(cast(array, dtype), weight)
+        if value in self.stored:
+            array = added(array, self.stored[value].read())
+        self.stored[value] = InMemory(value.spec, array)
+        return self.keep(value, cast(array, value.spec.dtype)) if is_last else None
+
+    def seed(self, value: Value, gradient: NDArray | float) -> None:
+        """Gives a head its gradient."""
+        given: Stored = (
+            Borrowed(value.spec, gradient.detach())
+            if isinstance(gradient, NDArray)
+            else Filled(value.spec, gradient, self._run.lane(value.spec.device))
+        )
+        if value in self.gradients:
+            self.add_gradient(value, given.read())
+        else:
+            self.gradients[value] = given
+
+    def add_gradient(self, value: Value, gradient: NDArray, span: Span | None = None, is_summed: bool = False) -> None:
+        """`is_summed` if the same step cuts the value in another way too."""
+        if value in self._run.sums:
+            return self._run.sums.add(value, gradient, span)
+        if value in self.gradients:
+            total = self.gradients[value]
+            if isinstance(total, (Filled, Borrowed)):
+                total = self.gradients[value] = InMemory(value.spec, total.read().copy())
+            if span is None and value.spec.dtype == np.float16 == total.spec.dtype and isinstance(total, InMemory):
+                total = self.gradients[value] = InMemory(
+                    value.spec._replace(dtype=np.dtype("float32")), cast(total.array, "float32")
+                )
+            return total.write(gradient, span) if value in self._filling else total.add(gradient, span)
+        is_away = is_spilled(value, self._program.config, self._program.parted)
+        if span is None and not is_away:
+            self.gradients[value] = InMemory(value.spec, gradient)
+            return None
+        total = self.gradients[value] = self._offloaded(value) if is_away else InMemory(value.spec)
+        if is_summed and is_away:
+            total.clear()
+        elif is_summed:
+            zeros = Filled(value.spec, 0, self._run.lane(value.spec.device)).read()
+            total = self.gradients[value] = InMemory(value.spec, zeros)
+        elif span is not None:
+            self._filling.add(value)
+        return total.write(gradient, span)
+
+    def on_device(self, values: Iterable[Value], gradients_of: Iterable[Value]) -> list[NDArray]:
+        """The whole arrays of those that are there."""
+        found = *map(self.stored.get, values), *map(self.gradients.get, gradients_of)
+        return [each.array for each in found if isinstance(each, InMemory)]
+
+    def end_step(self, step: Step) -> None:
+        self._filling.clear()
+        for value in step.releases:
+            self._drop(self.stored.pop(value, None))
+        self.drop_heads(step)
+        self.at_hand = {value: self.at_hand[value] for value in step.hands_on if value in self.at_hand}
+
+    def drop_heads(self, step: Step) -> None:
+        for value in step.heads if step.differentiates and not step.zeros else ():
+            self._drop(self.gradients.pop(value, None))
+
+    def _drop(self, stored: Stored | None) -> None:
+        if stored in self._run.places:
+            self._run.places.remove(stored)
+            stored.close()
+
+    def _offloaded(self, value: Value) -> Stored:
+        device = value.spec.device
+        self._run.places.append(self._run.spill(device).place_for(value.spec, self._run.lane(device)))
+        return self._run.places[-1]
+
+    def _place_for(self, value: Value) -> Stored:
+        streamed = self._program.graph.streamed
+        if value in streamed:
+            return InNumpy(value.spec, is_in_a_file=len(streamed) > 1 and value.nbytes > TRIFLE)
+        return self._offloaded(value) if value in self._program.config.offloaded else InMemory(value.spec)

@@ -1,0 +1,54 @@
+"""The programs, each with the cards that it runs on."""
+
+from functools import partial
+from typing import Callable, NamedTuple, Optional, Sequence
+
+from . import loops, models
+
+
+class ByHand(NamedTuple):
+    label: str
+    loop: Callable
+
+
+class Case(NamedTuple):
+    share: float  # of plain Gluon's need, which the card leaves for arrays
+    target: Optional[float] = None  # the most that a steady step may take, over plain Gluon's
+    by_hand: Optional[ByHand] = None
+
+
+class Program(NamedTuple):
+    build: Callable[[int], models.Model]
+    rows: int
+    cases: Sequence[Case] = (Case(1.1), Case(0.5), Case(0.25))
+
+
+def parts(count):
+    return ByHand(f"{count} parts", partial(loops.accumulating, parts=count))
+
+
+def checkpoints(count):
+    return ByHand(f"{count} checkpoints", partial(loops.checkpointing, checkpoints=count))
+
+
+PROGRAMS = {
+    "resnet50": Program(
+        partial(models.classifier, "resnet50_v1"),
+        128,
+        [Case(1.1, 1.03), Case(0.5, 1.45, checkpoints(8)), Case(0.25, 3.0), Case(0.125, 7.0)],
+    ),
+    "resnet50_in_float16": Program(
+        partial(models.classifier, "resnet50_v1", dtype="float16"), 128, [Case(1.1, 1.05), Case(0.5, 1.7)]
+    ),
+    "resnet50_with_frozen_batchnorm": Program(
+        partial(models.frozen_classifier, "resnet50_v1"), 128, [Case(0.25, 1.55, parts(8)), Case(0.125, 2.1, parts(16))]
+    ),
+    "bert_base": Program(
+        models.bert_base, 48, [Case(1.1, 1.03), Case(0.5, 1.13, parts(3)), Case(0.25, 2.4, parts(16))]
+    ),
+    "word_model": Program(models.word_model, 128, [Case(1.1, 1.05), Case(0.5, 1.2, parts(3))]),
+    "inception_v3": Program(partial(models.classifier, "inceptionv3", side=299), 128),
+    "densenet121": Program(partial(models.classifier, "densenet121"), 64),
+    "mobilenet": Program(partial(models.classifier, "mobilenet1.0"), 128),
+    "ssd": Program(models.ssd, 32),
+}
