@@ -20,7 +20,6 @@ _MOST_WARM = 48
 _TRIFLING_CACHES = 32 * MIB
 _REGROWTH = 1.15
 _LOOK_FOR_RELIEF_EVERY = {False: 1, True: 8}  # steps; on a card a look empties the pool
-_BULK = 15  # MXNET_EXEC_BULK_EXEC_MAX_NODE_TRAIN
 
 
 class Need(NamedTuple):
@@ -40,7 +39,8 @@ class Account:
     def __init__(self, name: str, shed: Callable[[], None]) -> None:
         self.name, self.ctx, self._shed = name, context_of(name), shed
         self.device, self.kernels = device_of(self.ctx), KernelCache()
-        self.backend = replace(backend_of(self.ctx), backward_bulk=1 if native.can_unbulk() else _BULK)
+        backend = backend_of(self.ctx)
+        self.backend = replace(backend, backward_bulk=1 if native.can_unbulk() else backend.eager_bulks[1])
         self.granted: int | None = None  # a budget that the device has been found to enforce
         self.ceilings = {True: Ceiling(), False: Ceiling()}  # for training, and for evaluation
         self.committed = 0  # held for backward by graphs that were left to MXNet

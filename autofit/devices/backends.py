@@ -9,6 +9,7 @@ from pathlib import Path
 import mxnet as mx
 
 from ..graph.memory import Backend
+from ..graph.memory.allocation import BULK
 from ..internals import fences
 
 FEATURES = frozenset(feature.name for feature in mx.runtime.feature_list() if feature.enabled)
@@ -26,8 +27,11 @@ def _channel_blocks() -> tuple[int, ...]:
 
 
 def backend_of(ctx: mx.Context) -> Backend:
+    bulk = _setting("MXNET_EXEC_BULK_EXEC_MAX_NODE_TRAIN", BULK)  # GluonCV's R-CNN scripts raise these
+    forward, backward = (_setting(f"MXNET_EXEC_BULK_EXEC_MAX_NODE_TRAIN_{way}", bulk) or 1 for way in ("FWD", "BWD"))
     if ctx.device_type == "gpu":
         return Backend(
+            eager_bulks=(forward, backward),
             gpu=True,
             mkldnn=False,
             can_gate=fences.can_fence(),
@@ -38,6 +42,7 @@ def backend_of(ctx: mx.Context) -> Backend:
             linear_from=1 << _setting("MXNET_GPU_MEM_POOL_ROUND_LINEAR_CUTOFF", 24),
         )
     return Backend(
+        eager_bulks=(forward, backward),
         gpu=False,
         mkldnn="MKLDNN" in FEATURES and _setting("MXNET_MKLDNN_ENABLED", 1) != 0,
         workspace_copies=_setting("MXNET_CPU_TEMP_COPY", 4),

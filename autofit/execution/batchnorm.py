@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import math
-from typing import NamedTuple, Sequence
+from typing import Hashable, NamedTuple, Sequence
 
 import mxnet as mx
 import numpy as np
@@ -96,7 +96,7 @@ class Statistics:
 
     def __init__(self) -> None:
         self._seen: list[tuple[Sequence[Measured], NDArray]] = []  # each vector has two runs for each BatchNorm
-        self._centres: dict[tuple[int, int], NDArray] = {}  # the means of parts, by origin and first row
+        self._centres: dict[tuple[int, Hashable], NDArray] = {}  # the means of parts, by origin and place
         self._constants: dict[tuple[Spec, int, float], NDArray] = {}
         self.origins: set[int] = set()  # of those that have been seen
 
@@ -136,7 +136,7 @@ class Statistics:
         self._note_apart(Measured.of(node), outputs[1:] if is_first else ())
         return outputs
 
-    def moments(self, node: Node, start: int, x: NDArray) -> NDArray:
+    def moments(self, node: Node, start: Hashable, x: NDArray) -> NDArray:
         """A part's mean and mean square."""
         spec = layered.channels_of(node)
         inputs = [detached(x), self._constant(spec, 1), self._constant(spec, 0), *self.scratch(spec)]
@@ -147,7 +147,7 @@ class Statistics:
         self.note([Measured.of(node)], vector)
         return moments
 
-    def moments_gradient(self, node: Node, start: int, x: NDArray, gradient: NDArray) -> NDArray:
+    def moments_gradient(self, node: Node, start: Hashable, x: NDArray, gradient: NDArray) -> NDArray:
         spec = layered.channels_of(node)
         count = self._constant(spec._replace(shape=(1,), dtype=np.dtype("float64")), Measured.of(node).count)
         constants = self._centres[node.origin, start], self._constant(spec, layered.UNIT_VARIANCE), count

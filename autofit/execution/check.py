@@ -21,7 +21,7 @@ from ..graph.graph import Graph
 from ..graph.nodes import Node, Operator, Spec, Value
 from ..graph.operators import record_of
 from ..graph.rematerialization import TRIFLE
-from ..graph.rows import Rows
+from ..graph.rows import Interval, Rows
 from ..internals import graphs, invoking
 from ..internals.arrays import context_of, reshaped, set_to_zero, set_values, spec_of, unallocated, zeros
 from ..splitting.cuts import split_from_input
@@ -29,7 +29,7 @@ from ..tracing.snapshots import Snapshot
 from ..tracing.tape import Tensor
 from .gradients import is_sparse
 
-_ROWS, _SIDE = 2, 16
+_ROWS, _SIDE, _SIDE_OF_A_VOLUME = 2, 16, 4
 _MOST_READERS = 10  # from 8 on, MXNet sums their gradients in one way
 _BUCKETS = 4091  # a prime: a softmax layer's gradient sums to zero along rows, and a layer's width must not fold it so
 _TOLERANCES = {2: 2e-2, 4: 1e-3, 8: 1e-3}  # by the size of the type. TF32 is the same in both passes.
@@ -81,7 +81,7 @@ def with_few_rows(node: Node) -> Node:
             if size > _ROWS and (split := split_from_input(node, position, Rows(axis, 1, size))) is not None:
                 if any(rows and each.name and each is not value for each, rows in zip(node.inputs, split.inputs)):
                     continue
-                op, specs = split.of_part(node, _ROWS)
+                op, specs = split.of_part(node, split.reach(Interval(0, _ROWS)))
                 inputs = [
                     replace(each, spec=each.spec._replace(shape=rows.of_part(each.shape, _ROWS)), node=None)
                     if rows
@@ -97,7 +97,8 @@ def with_small_pictures(node: Node) -> Node:
     data, layout = node.inputs[0], node.op.get("layout", "NC")
     if not record_of(node.op).takes_any_picture or data.name or layout[:2] != "NC" or node.op.get("axis", 1) != 1:
         return node
-    side = _SIDE + math.prod(max(np.ravel(node.op.get(name) or 1)) for name in ("kernel", "dilate"))
+    side = _SIDE if len(data.shape) <= 4 else _SIDE_OF_A_VOLUME
+    side += math.prod(max(np.ravel(node.op.get(name) or 1)) for name in ("kernel", "dilate"))
     shape = (*data.shape[:2], *(min(size, int(side)) for size in data.shape[2:]))
     small = Value(data.spec._replace(shape=shape), None, data.requires_grad)
     return node if any(np.ravel(node.op.get("target_shape", 0))) else node.on([small, *node.inputs[1:]])

@@ -6,10 +6,9 @@ script's thread runs ahead of the device, and memory is still taken in the plan'
 
 from __future__ import annotations
 
-import collections
 import contextlib
 from dataclasses import replace
-from typing import Iterator, NamedTuple, Sequence
+from typing import Iterator, Sequence
 
 import mxnet as mx
 from mxnet.ndarray import NDArray
@@ -18,26 +17,19 @@ from ..graph import traits
 from ..graph.graph import device_of
 from ..graph.nodes import Node, Operator, Value
 from ..graph.operators.own import COEFFICIENTS, DIVIDEND, MOMENTS, STATISTICS
-from ..graph.rows import Rows
 from ..internals import graphs, in_place, invoking, native
 from ..internals.arrays import reshaped, unallocated, zeros
+from ..planning.micro_batches import MicroBatches
 from ..planning.program import Action, Program, Stage, Step
-from ..planning.strategies import MicroBatches, NotReplayable, Part
+from ..planning.strategies import NotReplayable
 from . import layered
+from .driver import Driver, Within
 from .lowering import Executable, Executables, Lowered
 from .masks import Mask
 from .pacing import Awaited, Lane, side_by_side, together
-from .parts import Borrowed, InMemory, Span, added, cast, scaled
+from .parts import Span, added, cast
 from .run import Recording, Run, record_once
 from .values import Values
-
-
-class _Within(NamedTuple):
-    """Where a part's program stands in the program around it."""
-
-    step: Step
-    part: Part
-    start: int  # its first row
 
 
 def _has_dense_buffer(array: NDArray) -> bool:
@@ -45,10 +37,10 @@ def _has_dense_buffer(array: NDArray) -> bool:
 
 
 class Executor:
-    def __init__(self, program: Program, executables: Executables, run: Run, within: _Within | None = None) -> None:
+    def __init__(self, program: Program, executables: Executables, run: Run, within: Within | None = None) -> None:
         self.program, self.values = program, Values(program, run)
         self._executables, self._run, self._within = executables, run, within
-        self._start = within.start if within else 0
+        self._start = within and within.place
         self._held: dict[Stage, Recording] = {}
 
     def run(self) -> Iterator[Awaited]:
@@ -69,10 +61,7 @@ class Executor:
     def _step(self, step: Step, lane: Lane) -> Iterator[Awaited]:
         stage = step.stage
         if isinstance(stage, MicroBatches):
-            for size, start in zip(stage.sizes, stage.starts):
-                if start:
-                    yield lane.end_piece(downloads_go_on=True)
-                yield from self._part(step, stage, stage.parts[step, size], start, lane)
+            yield from Driver(step, stage, self.values, self._run, lane).run(self._for_a_part, self._within)
         elif isinstance(stage, NotReplayable):
             waits = [None] * (not traits.can_be_compiled(stage.nodes[0]))  # it may be Python's, and do anything
             yield from waits
@@ -95,26 +84,31 @@ class Executor:
             elif step.differentiates:
                 self._backward(step, recording, lane)
 
+    def _for_a_part(self, within: Within) -> Executor:
+        return Executor(within.part.program, self._executables, self._run, within)
+
     # Stages that run whole
 
     def _is_first(self, step: Step) -> bool:
-        return step.is_first and (self._within is None or self._within.step.is_first)
+        return step.is_first and (self._within is None or self._within.is_first)
 
     def _masks(self, step: Step) -> dict[Node, Mask]:
-        """Of the step's Dropouts. One that runs this once has none, and draws for itself."""
-        run, found = self._run, {}
-        is_last = step.is_last and (self._within is None or self._within.step.is_last)
+        """Of the step's Dropouts. One that runs this once on each row has none, and draws for itself."""
+        run, within, found = self._run, self._within, {}
+        is_once = step.is_last and (within is None or (within.step.is_last and not within.region.reaches))
         for node in step.dropouts:
-            call = run.snapshot.calls[node.origin]
-            if mask := call.mask or run.masks.get(node.origin):
+            call, key = run.snapshot.calls[node.origin], traits.mask_key(node)
+            if mask := call.mask or run.masks.get(key):
                 found[node] = mask
-            elif not is_last or node.origin in self.program.graph.lasting:
-                found[node] = run.masks[node.origin] = Mask(call.op, call.specs[0])
+            elif not is_once or node.origin in self.program.graph.lasting:
+                found[node] = run.masks[key] = Mask(run.operator(node), call.specs[0])
         return found
 
     def _span_of(self, dropout: Node) -> Span | None:
-        part = self._within and self._within.part
-        return Span(part.rows[dropout.origin], self._start, self._start + part.size) if part else None
+        if self._within is None:
+            return None
+        node, rows = self._within.part.dropouts[traits.mask_key(dropout)]
+        return Span(rows, *self._within.region.reach(node).made)
 
     def _executable(self, step: Step, masks: dict[Node, Mask]) -> Executable:
         config = self.program.config if self._run.compiles else replace(self.program.config, compiles=False)
@@ -165,7 +159,12 @@ class Executor:
                 array = graphs.as_variable(array, recording.buffers[value])
             arrays[value] = array
         if shared is None and self._within is not None:
-            own = {*self._within.part.cut, *recording.buffers, *values.rewritten}
+            own = {
+                *self._within.part.cut,
+                *(carry.given for carry in self._within.part.carries),
+                *recording.buffers,
+                *values.rewritten,
+            }
             self._run.leaves[step] = {v: array for v, array in arrays.items() if v.node is None and v not in own}
         if guarded := executable.aliased.union(sums.behind_views.intersection(variables)):
             # Behind a view, the operator writes the gradient afresh, and the view's backward pass delivers it.
@@ -280,37 +279,3 @@ class Executor:
             if value in step.variables:
                 self.values.add_gradient(value, buffer.copy() if retain else buffer)
         lane.end([*self.values.on_device((), values), *run.sums.buffers(values)])
-
-    # Stages that run in parts
-
-    def _part(self, step: Step, stage: MicroBatches, part: Part, start: int, lane: Lane) -> Iterator[Awaited]:
-        values, stop = self.values, start + part.size
-        heads = [] if self._run.is_forward_only else [(own, *part.outputs[own]) for own in part.program.graph.heads]
-
-        def span(rows: Rows | None) -> Span | None:
-            return rows and Span(rows, start, stop)
-
-        inner = Executor(part.program, self._executables, self._run, _Within(step, part, start))
-        sources = [(values[value], rows) for value, rows in part.cut.values()]
-        sources += [(values.gradients[value], rows) for _, value, rows, _ in heads]
-        lane.hold_back([stored.array for stored, _ in sources if isinstance(stored, InMemory)])
-        for own, (value, rows) in part.cut.items():
-            inner.values.stored[own] = InMemory(own.spec, values[value].read(span(rows)))
-            if value in values.rewritten:
-                inner.values.rewritten[own] = InMemory(own.spec, values.rewritten[value].read(span(rows)))
-        for own, value, rows, weight in heads:
-            gradient = cast(values.gradients[value].read(span(rows)), own.spec.dtype)
-            inner.values.gradients[own] = Borrowed(own.spec, gradient if weight == 1 else scaled(gradient, weight))
-            del gradient
-        for stored, rows in sources if stop < part.count else ():
-            if rows:
-                stored.fetch_ahead(Span(rows, stop, stop + stage.size_at(stop)))
-        yield from inner.run()
-        for own in part.program.graph.targets:
-            value, rows, weight = part.outputs[own]
-            values.join(value, inner.values.stored.pop(own).read(), span(rows), weight, stop == part.count)
-        arrived = [(own, *part.inputs[own]) for own in inner.values.gradients if own in part.inputs]
-        cuts = collections.Counter(value for _, value, _ in arrived)
-        for own, value, rows in arrived:
-            values.add_gradient(value, inner.values.gradients.pop(own).read(), span(rows), cuts[value] > 1)
-        lane.end([*values.on_device(step.makes, cuts), *self._run.sums.buffers(cuts)])

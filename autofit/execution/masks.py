@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from typing import Literal
 
 import mxnet as mx
 import numpy as np
@@ -95,12 +96,23 @@ class Mask:
             self._draw(Span(rows, start, min(start + size, rows.count)), None).wait_to_read()
 
     def bits(self, span: Span | None, lane: Lane) -> NDArray:
-        """Those of some rows. The first run must ask for all rows, in order."""
-        if span not in self._pieces:
-            made = self._recut(span, lane) if self._is_complete else self._draw(span, lane)
-            lane.end([made])
-            return made
-        return self._pieces[span]
+        """Those of some rows. What has not been drawn yet is drawn in order, in pieces of no more rows than these."""
+        if span in self._pieces:
+            return self._pieces[span]
+        while not self._is_complete and (piece := self._next_piece(span)) is not False:
+            lane.end([self._draw(piece, lane)])
+        if span in self._pieces:
+            return self._pieces[span]
+        lane.end([made := self._recut(span, lane)])
+        return made
+
+    def _next_piece(self, span: Span | None) -> Span | Literal[False] | None:
+        """False if the span has been drawn."""
+        if (last := next(reversed(self._pieces), None)) is None:
+            return span and Span(span.rows, 0, span.stop - span.start)
+        if span is None or span.rows != last.rows:
+            return Span(last.rows, last.stop, min(last.rows.count, 2 * last.stop - last.start))
+        return last.stop < span.stop and Span(span.rows, last.stop, min(span.stop, last.stop + span.stop - span.start))
 
     def _shape(self, span: Span | None) -> Shape:
         return span.of(self._spec.shape) if span else self._spec.shape

@@ -25,6 +25,8 @@ from ..sizes import MIB, format_size
 from .pacing import Lane
 from .parts import InMemory, Span, Stored, cast
 
+_MOST_TRANSPOSED_AXES = 6
+
 
 class Pinned(Stored):
     def __init__(self, spec: Spec, array: NDArray, give_back: Callable[[], None], lane: Lane | None) -> None:
@@ -56,6 +58,38 @@ class Pinned(Stored):
         set_to_zero([self._host.array])
 
 
+class Transposed(Stored):
+    """Kept with the axis of its parts first. Each is then one run of the host's memory, and the card does the rest."""
+
+    def __init__(self, spec: Spec, axis: int, place_for: Callable[[Spec], Stored]) -> None:
+        self.spec, self._order = spec, (axis, *(each for each in range(len(spec.shape)) if each != axis))
+        self._kept = place_for(spec._replace(shape=tuple(spec.shape[each] for each in self._order)))
+        self._there = Operator("transpose", {"axes": self._order})
+        self._back = Operator("transpose", {"axes": tuple(map(self._order.index, range(len(spec.shape))))})
+
+    def _moved(self, span: Span | None) -> Span | None:
+        if span is None:
+            return None
+        return span._replace(
+            rows=span.rows._replace(axis=self._order.index(span.rows.axis)), across=self._moved(span.across)
+        )
+
+    def read(self, span: Span | None = None) -> NDArray:
+        return invoke(self._back, [self._kept.read(self._moved(span))])[0]
+
+    def write(self, part: NDArray, span: Span | None = None) -> None:
+        self._kept.write(invoke(self._there, [part])[0], self._moved(span))
+
+    def fetch_ahead(self, span: Span | None) -> None:
+        self._kept.fetch_ahead(self._moved(span))
+
+    def clear(self) -> None:
+        self._kept.clear()
+
+    def close(self) -> None:
+        self._kept.close()
+
+
 class InFile(Stored):
     def __init__(self, spec: Spec, file: int, offset: int, give_back: Callable[[], None]) -> None:
         self.spec, self._file, self._offset, self._give_back = spec, file, offset, give_back
@@ -65,12 +99,15 @@ class InFile(Stored):
 
     def _runs(self, part: NDArray, span: Span | None) -> Iterator[tuple[memoryview, int]]:
         """Each run of the part's memory, and where it lies in the file."""
-        before, count, after = span.folded(self.spec.shape) if span else (1, 1, math.prod(self.spec.shape))
-        start, stop, row = span.start if span else 0, span.stop if span else 1, after * self.spec.dtype.itemsize
-        length = (stop - start) * row
-        memory = memoryview((ctypes.c_char * (before * length)).from_address(memory_of(part))).cast("B")
-        for at in range(before):
-            yield memory[at * length : (at + 1) * length], self._offset + (at * count + start) * row
+        count, size = math.prod(self.spec.shape), self.spec.dtype.itemsize
+        shape, runs = (
+            span.box(self.spec.shape) if span else ((1, 1, count), (slice(0, 1), slice(0, 1), slice(0, count)))
+        )
+        length, row = (runs[-2].stop - runs[-2].start) * shape[-1] * size, shape[-1] * size
+        firsts = np.ravel_multi_index(np.ogrid[(*runs[:-2], slice(runs[-2].start, runs[-2].start + 1))], shape[:-1])
+        memory = memoryview((ctypes.c_char * (firsts.size * length)).from_address(memory_of(part))).cast("B")
+        for at, first in enumerate(firsts.ravel().tolist()):
+            yield memory[at * length : (at + 1) * length], self._offset + first * row
 
     def _transfer(self, move: Callable[..., int], part: NDArray, span: Span | None) -> None:
         for memory, offset in self._runs(part, span):
@@ -99,10 +136,11 @@ class InNumpy(Stored):
 
     def __init__(self, spec: Spec, is_in_a_file: bool = False) -> None:
         self.spec = spec
-        self.array = _mapped(spec) if is_in_a_file else np.empty(spec.shape, spec.dtype)
+        self.values = _mapped(spec) if is_in_a_file else np.empty(spec.shape, spec.dtype)
 
     def _part(self, span: Span | None) -> np.ndarray:
-        return self.array.reshape(span.folded(self.spec.shape))[:, span.start : span.stop] if span else self.array
+        shape, runs = span.box(self.spec.shape) if span else (self.spec.shape, ())
+        return self.values.reshape(shape)[(*runs, ...)]
 
     def read(self, span: Span | None = None) -> NDArray:
         part = allocated(self.spec._replace(shape=span.of(self.spec.shape)) if span else self.spec)
@@ -142,7 +180,10 @@ class Spill:
         self._file: tempfile._TemporaryFileWrapper[bytes] | None = None
         self.nbytes = 0
 
-    def place_for(self, spec: Spec, lane: Lane | None = None) -> Stored:
+    def place_for(self, spec: Spec, lane: Lane | None = None, axis: int | None = None) -> Stored:
+        """`axis` is that along which it will be cut."""
+        if self.is_gpus and axis and math.prod(spec.shape[:axis]) > 1 and len(spec.shape) <= _MOST_TRANSPOSED_AXES:
+            return Transposed(spec, axis, lambda kept: self.place_for(kept, lane))
         idle = self._idle[spec]
         place = idle.pop() if idle else self._new_place(spec)
         if isinstance(place, NDArray):

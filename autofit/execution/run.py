@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Callable, Sequence
+from typing import Any, Callable, Hashable, Sequence
 
 import mxnet as mx
 from mxnet.ndarray import NDArray
@@ -62,7 +62,8 @@ class Run:
     compiles: bool = True  # where the plan does
     before_each: Callable[[Node], None] | None = None  # is shown each operator that is not compiled
     statistics: batchnorm.Statistics = field(default_factory=batchnorm.Statistics)
-    masks: dict[int, Mask] = field(default_factory=dict)
+    masks: dict[Hashable, Mask] = field(default_factory=dict)
+    states: dict[tuple[Value, int], NDArray] = field(default_factory=dict)  # of scans, at the start of each part
     results: dict[int, Recording] = field(default_factory=dict)
     places: list[Stored] = field(default_factory=list)
     lanes: dict[str, Lane] = field(default_factory=dict)
@@ -92,6 +93,7 @@ class Run:
 
     def close(self) -> None:
         self.leaves.clear()
+        self.states.clear()
         while self.places:
             self.places.pop().close()
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterable
+from typing import Callable, Iterable
 
 import numpy as np
 from mxnet.ndarray import NDArray
@@ -13,7 +13,7 @@ from ..internals import graphs
 from ..planning.program import Program, Step
 from ..planning.scheduling import is_spilled
 from .offloading import InNumpy
-from .parts import Borrowed, Filled, InMemory, Span, Stored, added, cast, plain, scaled
+from .parts import Borrowed, Filled, InMemory, OverlappingSums, Span, Stored, added, cast, larger, plain, scaled
 from .run import Run
 
 
@@ -26,7 +26,9 @@ class Values:
         self.gradients: dict[Value, Stored] = {}
         self.rewritten: dict[Value, Stored] = {}  # what the script has written to a leaf since forward read it
         self.at_hand: dict[Value, NDArray] = {}  # offloaded values that are on the device for the next step
-        self._filling: set[Value] = set()  # gradients whose parts the present step writes for the first time
+        # What takes the parts of those gradients that the present step writes for the first time.
+        self._filling: dict[Value, Callable[..., None]] = {}
+        self._overlaps: list[OverlappingSums] = []
 
     def __getitem__(self, value: Value) -> Stored:
         if value not in self.stored:
@@ -48,18 +50,25 @@ class Values:
         else:
             self.stored[value] = InMemory(value.spec, array)
 
-    def join(self, value: Value, array: NDArray, span: Span | None, weight: float, is_last: bool) -> None:
-        """Takes one part's rows of a value, or its term of a reduction."""
-        if span is not None:
-            if value not in self.stored:
-                self.stored[value] = self._place_for(value)
-            return self.stored[value].write(array, span)
+    def join(self, value: Value, array: NDArray, span: Span) -> None:
+        """Takes one part's rows of a value."""
+        self.place_of(value).write(array, span)
+
+    def place_of(self, value: Value) -> Stored:
+        if value not in self.stored:
+            self.stored[value] = self._place_for(value)
+        return self.stored[value]
+
+    def reduce(self, value: Value, array: NDArray, reduction: str | None, weight: float, is_last: bool) -> None:
+        """Takes one part's term of a value."""
         dtype = np.dtype("float32") if value.spec.dtype == np.float16 else value.spec.dtype
         array = cast(array, dtype) if weight == 1 else scaled(cast(array, dtype), weight)
         if value in self.stored:
-            array = added(array, self.stored[value].read())
+            total = self.stored[value].read()
+            array = larger(array, total) if reduction == "max" else added(array, total)
         self.stored[value] = InMemory(value.spec, array)
-        return self.keep(value, cast(array, value.spec.dtype)) if is_last else None
+        if is_last:
+            self.keep(value, cast(array, value.spec.dtype))
 
     def seed(self, value: Value, gradient: NDArray | float) -> None:
         """Gives a head its gradient."""
@@ -73,37 +82,58 @@ class Values:
         else:
             self.gradients[value] = given
 
-    def add_gradient(self, value: Value, gradient: NDArray, span: Span | None = None, is_summed: bool = False) -> None:
-        """`is_summed` if the same step cuts the value in another way too."""
+    def add_gradient(
+        self,
+        value: Value,
+        gradient: NDArray,
+        span: Span | None = None,
+        is_summed: bool = False,
+        is_untidy: bool = False,
+    ) -> None:
+        """`is_summed` if the same step cuts the value in another way too. `is_untidy` if the spans may overlap."""
         if value in self._run.sums:
             return self._run.sums.add(value, gradient, span)
-        if value in self.gradients:
-            total = self.gradients[value]
-            if isinstance(total, (Filled, Borrowed)):
-                total = self.gradients[value] = InMemory(value.spec, total.read().copy())
+        if value in self.gradients or is_summed:
+            total = self.sum_of(value)
             if span is None and value.spec.dtype == np.float16 == total.spec.dtype and isinstance(total, InMemory):
-                total = self.gradients[value] = InMemory(
-                    value.spec._replace(dtype=np.dtype("float32")), cast(total.array, "float32")
-                )
-            return total.write(gradient, span) if value in self._filling else total.add(gradient, span)
-        is_away = is_spilled(value, self._program.config, self._program.parted)
+                wide = value.spec._replace(dtype=np.dtype("float32"))
+                total = self.gradients[value] = InMemory(wide, cast(total.array, wide.dtype))
+            return self._filling.get(value, total.add)(gradient, span)
+        is_away = self.spills_gradient(value)
         if span is None and not is_away:
             self.gradients[value] = InMemory(value.spec, gradient)
             return None
         total = self.gradients[value] = self._offloaded(value) if is_away else InMemory(value.spec)
-        if is_summed and is_away:
-            total.clear()
-        elif is_summed:
-            zeros = Filled(value.spec, 0, self._run.lane(value.spec.device)).read()
-            total = self.gradients[value] = InMemory(value.spec, zeros)
+        if is_untidy:
+            self._overlaps.append(sums := OverlappingSums(total, self._run.lane(value.spec.device)))
+            self._filling[value] = sums.add
         elif span is not None:
-            self._filling.add(value)
-        return total.write(gradient, span)
+            self._filling[value] = total.write
+        return self._filling.get(value, total.write)(gradient, span)
+
+    def sum_of(self, value: Value) -> Stored:
+        """The value's gradient so far, to be added to."""
+        total = self.gradients.get(value)
+        if total is None and self.spills_gradient(value):
+            (total := self._offloaded(value)).clear()
+        elif total is None:
+            total = InMemory(value.spec, Filled(value.spec, 0, self._run.lane(value.spec.device)).read())
+        elif isinstance(total, (Filled, Borrowed)):
+            total = InMemory(value.spec, total.read().copy())
+        self.gradients[value] = total
+        return total
+
+    def spills_gradient(self, value: Value) -> bool:
+        return is_spilled(value, self._program.config, self._program.parted)
+
+    def end_parts(self) -> None:
+        while self._overlaps:
+            self._overlaps.pop().finish()
 
     def on_device(self, values: Iterable[Value], gradients_of: Iterable[Value]) -> list[NDArray]:
         """The whole arrays of those that are there."""
         found = *map(self.stored.get, values), *map(self.gradients.get, gradients_of)
-        return [each.array for each in found if isinstance(each, InMemory)]
+        return [each.array for each in found if each is not None and each.array is not None]
 
     def end_step(self, step: Step) -> None:
         self._filling.clear()
@@ -123,7 +153,9 @@ class Values:
 
     def _offloaded(self, value: Value) -> Stored:
         device = value.spec.device
-        self._run.places.append(self._run.spill(device).place_for(value.spec, self._run.lane(device)))
+        self._run.places.append(
+            self._run.spill(device).place_for(value.spec, self._run.lane(device), self._program.orders.get(value))
+        )
         return self._run.places[-1]
 
     def _place_for(self, value: Value) -> Stored:

@@ -17,8 +17,8 @@ from ..graph.nodes import Node, Operator
 from ..graph.traits import is_tuned, workspace
 from ..internals import calling, graphs, native
 from ..internals.arrays import context_of, zeros
+from ..planning.micro_batches import tilings_of
 from ..planning.program import Program
-from ..planning.strategies import MicroBatches
 from ..sizes import MIB
 
 _WORKSPACE_SHARE, _LEAST_WORKSPACE = 1 / 8, 8 * MIB
@@ -32,8 +32,8 @@ def key_of(node: Node) -> str:
     return repr((node.op, [(value.shape, value.spec.dtype.name) for value in node.inputs]))
 
 
-def trial_bytes(node: Node) -> int:
-    return _COPIES_IN_A_TRIAL * sum(value.nbytes for value in (*node.inputs, *node.outputs))
+def trial_bytes(node: Node, backend: Backend) -> int:
+    return _COPIES_IN_A_TRIAL * sum(backend.allocated(value.nbytes) for value in (*node.inputs, *node.outputs))
 
 
 def can_measure() -> bool:
@@ -93,7 +93,7 @@ def confined(backend: Backend, room: int) -> Backend:
     most = max(_LEAST_WORKSPACE, int(room * _WORKSPACE_SHARE))
 
     def allowed(node: Node, is_backward: bool) -> int | None:
-        if not is_tuned(node):
+        if not _can_be_confined(node):
             return None
         wanted = _for_tensor_cores(node) if node.inputs[0].spec.dtype.itemsize == 2 else MIB
         return min(most, max(wanted, workspace(node, backend, is_backward)))
@@ -111,12 +111,11 @@ def widen(program: Program, spare: int) -> None:
 
 def _convolutions(program: Program, is_usual: bool = True) -> Iterator[tuple[Node, bool]]:
     """Each with whether it has its stage's usual size, and not that of a short last part."""
-    for stage in program.stages:
-        if isinstance(stage, MicroBatches):
-            for part in stage.parts.values():
-                yield from _convolutions(part.program, is_usual and part.size == max(stage.sizes))
-        else:
-            yield from ((node, is_usual) for node in stage.nodes if is_tuned(node))
+    for tiling in tilings_of(program):
+        for part in tiling.kinds:
+            yield from _convolutions(part.program, is_usual and part is tiling.usual)
+    whole = (node for stage in program.stages if not stage.sizes for node in stage.nodes)
+    yield from ((node, is_usual) for node in whole if is_tuned(node))
 
 
 def confine(program: Program, room: int) -> Limits:
@@ -126,7 +125,9 @@ def confine(program: Program, room: int) -> Limits:
         if not _can_be_confined(node) or node in limits:
             continue
         op = limits[node] = node.op
-        node.op = _within(op, most, is_usual and can_measure() and trial_bytes(node) + most <= room)
+        node.op = _within(
+            op, most, is_usual and can_measure() and trial_bytes(node, program.config.backend) + most <= room
+        )
         if node.op.get("cudnn_tune") == "off":
             continue
         if (key := key_of(node)) not in tried:

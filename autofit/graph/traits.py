@@ -8,7 +8,7 @@ from .kernels.backend import Backend
 from .kernels.mkldnn import Primitive
 from .nodes import Node, Operator, Value
 from .operators import record_of
-from .operators.own import BACKWARD_TRAINS, DIVIDEND
+from .operators.own import AFTER_LAYER, BACKWARD_TRAINS, DIVIDEND
 from .operators.record import Effect, Saves
 
 # Effects
@@ -21,6 +21,12 @@ def effect(op: Operator, training: bool) -> Effect:
 
 def drops_out(op: Operator, training: bool) -> bool:
     return effect(op, training) is Effect.MASKS
+
+
+def mask_key(dropout: Node) -> Hashable:
+    """Its origin, which the Dropouts out of one RNN have in common."""
+    layer = dropout.op.get(AFTER_LAYER)
+    return dropout.origin if layer is None else (dropout.origin, layer)
 
 
 def draws(op: Operator, training: bool) -> bool:

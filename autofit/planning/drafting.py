@@ -13,9 +13,10 @@ from ..splitting.assignment import Splits
 from ..splitting.stretches import stretches_of
 from .checkpoints import layouts_of, segments_in
 from .cuts import Fate, Layout
+from .micro_batches import MicroBatches
 from .program import Configuration, Stage
 from .scheduling import Draft
-from .strategies import MicroBatches, NotReplayable, stages_in
+from .strategies import NotReplayable, stages_in
 
 _WORTH_OFFLOADING = 256 << 10  # bytes
 _WORTH_CHECKPOINTS = 1 / 8  # of the room, in a stretch's outputs
@@ -35,8 +36,10 @@ class Sketch(NamedTuple):
     splits: Splits
     sizes: Sizes = lambda count: (count,)
     own_sizes: Mapping[Node, tuple[int, ...]] = {}  # of stretches that depart from those
+    across: Mapping[Node, int] = {}  # of stretches whose parts are cut again: into how many
     layouts: Mapping[Node, Layout] = {}  # of stretches that have checkpoints
     offloaded: float = 0.0  # the share of what goes into and out of parts that leaves the device, the earliest first
+    stretches: Sequence[list[Node]] = ()  # where they are shorter than they could be; those in parts have own sizes
 
 
 class Drafter:
@@ -54,12 +57,12 @@ class Drafter:
     def sketch_of(self, draft: Draft) -> Sketch:
         return self._sketches[draft]
 
-    def _stretches(self, graph: Graph, splits: Splits) -> list[list[Node]]:
+    def stretches(self, graph: Graph, splits: Splits) -> list[list[Node]]:
         return self._recall((stretches_of, graph, *splits.items()), lambda: stretches_of(graph, splits))
 
     def large_stretches(self, sketch: Sketch, room: int, in_parts: bool) -> list[list[Node]]:
         """Those that run whole, or else those in parts, whose activations matter."""
-        stretches = self._stretches(sketch.graph, sketch.splits)
+        stretches = self.stretches(sketch.graph, sketch.splits)
         stretches = [each for each in stretches if (each[0] in sketch.splits) == in_parts and len(each) > 1]
         sizes = [sum(value.nbytes for node in nodes for value in node.outputs) for nodes in stretches]
         least = min(_WORTH_CHECKPOINTS * room, max(sizes, default=0))
@@ -79,6 +82,7 @@ class Drafter:
     def draft(self, sketch: Sketch, config: Configuration) -> Draft:
         graph, sizes = sketch.graph, sketch.sizes
         splits = {n: split for n, split in sketch.splits.items() if len(sizes(split.count)) > 1 or n.op.name == MOMENTS}
+        splits = sketch.splits if sketch.stretches else splits
         while True:
             draft = self._ordered(sketch, splits, config)
             repeated = {node for step in draft.steps if not step.is_last for node in step.stage.nodes}
@@ -102,13 +106,13 @@ class Drafter:
         graph, is_as_sketched = sketch.graph, len(splits) == len(sketch.splits)
         stages: list[Stage] = []
         leaving: set[Node] = set()
-        for nodes in self._stretches(graph, splits):
+        for nodes in sketch.stretches or self.stretches(graph, splits):
             layout = sketch.layouts.get(first := nodes[0])
             if sketch.layouts and not is_as_sketched:
                 layout = self._refitted(sketch, nodes, first in splits)
             if first in splits:
                 sizes = sketch.own_sizes.get(first) or sketch.sizes(splits[first].count)
-                stages.append(MicroBatches(nodes, splits, sizes, layout))
+                stages.append(MicroBatches(nodes, splits, sizes, layout, sketch.across.get(first, 1)))
             elif first in graph.unrepeatable:
                 stages.append(NotReplayable(first, first.origin in graph.done))
             else:
@@ -117,13 +121,15 @@ class Drafter:
                     leaving.update(segment if fate is Fate.OFFLOADED else ())
         offloaded = _offloaded(graph, stages, leaving, sketch.offloaded)
         kinds = ((type(stage), stage.nodes, stage.sizes, getattr(stage, "inner", None)) for stage in stages)
-        if (key := (graph, config.backend, config.manner, offloaded, *splits.items(), *kinds)) not in self._drafts:
+        if (
+            key := (graph, config.backend, config.manner, offloaded, *splits.items(), *sketch.across.items(), *kinds)
+        ) not in self._drafts:
             self._drafts[key] = Draft(graph, stages, replace(config, offloaded=offloaded))
         return self._drafts[key]
 
     def _refitted(self, sketch: Sketch, nodes: list[Node], in_parts: bool) -> Layout | None:
         """Some operators are not cut after all, so a stretch may not be the one whose layout the sketch has."""
-        former = {each[0]: each for each in self._stretches(sketch.graph, sketch.splits)}
+        former = {each[0]: each for each in self.stretches(sketch.graph, sketch.splits)}
         if former.get(nodes[0]) == nodes and (nodes[0] in sketch.splits) == in_parts:
             return sketch.layouts.get(nodes[0])
         covered = {node for first in sketch.layouts if (first in sketch.splits) == in_parts for node in former[first]}

@@ -19,6 +19,7 @@ from .ways import Ways
 
 _NEGLIGIBLE = 0.01  # seconds in each step, for which no further way is tried
 _UPGRADES: Sequence[dict[str, int]] = {"sums_at_once": True}, {"bulk_scale": 1}, {"bulk_scale": 3}
+_FEW_SAMPLES = 4
 _QUIETER_TRIES = 3
 _NOTABLE_REFILLS = 0.08  # of a step
 _LEAST_SHRINKING, _MOST_SHRINKING = 0.95, 0.6  # of the room, from one of those tries to the next
@@ -36,6 +37,8 @@ class Fact(enum.Flag):
     MUST_RECOMPUTE = enum.auto()
     OFFLOADS = enum.auto()
     FIXED = enum.auto()  # the user has set the size of the parts
+    REGIONS = enum.auto()  # the planner may cut within a sample
+    FEW_SAMPLES = enum.auto()  # so few that cutting the batch cannot save much
 
 
 class Way(NamedTuple):
@@ -66,6 +69,8 @@ POLICY = (
     Way(Ways.parts_after_coupling, 1.03, _LAST, Fact.SPLITS, Fact.MUST_RECOMPUTE),
     Way(Ways.parts, 1.3, 1.3, Fact.SPLITS, Fact.MUST_RECOMPUTE),
     Way(Ways.checkpoints, 1.15, 1.3, Fact.RECOMPUTES),
+    Way(Ways.regions, 1.8, 1.8, Fact.REGIONS | Fact.FEW_SAMPLES),
+    Way(_offloading(Ways.regions), 3, 4, Fact.REGIONS | Fact.FEW_SAMPLES | Fact.OFFLOADS),
     Way(Ways.checkpoints_then_parts, 1.4, 1.4, Fact.RECOMPUTES | Fact.SPLITS),
     Way(Ways.parts_with_checkpoints, 1.4, 1.4, Fact.RECOMPUTES | Fact.SPLITS, Fact.LAYERS),
     Way(Ways.checkpoints_beside_parts, 1.5, 1.5, Fact.RECOMPUTES | Fact.SPLITS, Fact.LAYERS),
@@ -83,6 +88,8 @@ POLICY = (
     Way(_offloading(Ways.layers), 8, 8, Fact.LAYERS | Fact.OFFLOADS),
     Way(Ways.finer_layers, _LAST, _LAST, Fact.BATCHNORM),
     Way(_offloading(Ways.finer_layers), _LAST, _LAST, Fact.BATCHNORM | Fact.OFFLOADS),
+    Way(Ways.regions, _LAST, _LAST, Fact.REGIONS, Fact.FEW_SAMPLES),
+    Way(_offloading(Ways.regions), _LAST, _LAST, Fact.REGIONS | Fact.OFFLOADS, Fact.FEW_SAMPLES),
 )
 
 
@@ -139,6 +146,8 @@ class Planner:
             Fact.FIXED_LAYERS: may_layer and any(map(is_live, splits)) and graph.heads,
             Fact.RECOMPUTES: graph.heads and request.recompute is not False,
             Fact.MUST_RECOMPUTE: graph.heads and request.recompute is True,
+            Fact.REGIONS: request.may_split,
+            Fact.FEW_SAMPLES: min(self._rows.batches.values(), default=1) <= _FEW_SAMPLES,
             Fact.OFFLOADS: request.may_offload,
             Fact.FIXED: any(size < count for count, size in request.micro_batches.items()),
         }

@@ -13,6 +13,7 @@ from typing import (
     Any,
     Callable,
     Hashable,
+    Iterable,
     Mapping,
     NamedTuple,
     Sequence,
@@ -157,7 +158,7 @@ class Configuration:
     bulk_scale: int = 1  # on the share of a graph's arrays that one task of the engine holds
     sums_at_once: bool = False  # all gradients that are summed by hand have a buffer for the term, and one addition
     # The plans that a search tries have most of their stages in common. It empties this when it is over.
-    memo: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    memo: dict[object, Any] = field(default_factory=dict, repr=False)
 
     def is_added_in_place(self, leaf: Value) -> bool:
         """Whether MXNet's operators add to its buffer, if it is among `adding`."""
@@ -180,7 +181,7 @@ class Configuration:
     def manner(self) -> Hashable:
         return self.compiles, self.bulk_scale, self.sums_at_once, self.has_blocked_layouts
 
-    def recall(self, key: Hashable, work_out: Callable[[], _T]) -> _T:
+    def recall(self, key: object, work_out: Callable[[], _T]) -> _T:
         """The key must hold all that the answer depends on."""
         if (found := self.memo.get(key)) is None:
             found = self.memo[key] = work_out()
@@ -191,6 +192,7 @@ class Stage(ABC):
     """Some nodes, and one way to run them."""
 
     holds = False  # whether it keeps what backward needs from its first run, or else runs again
+    is_a_scan = False  # its backward pass starts from states that an earlier forward pass has left
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.nodes = tuple(nodes)
@@ -218,6 +220,10 @@ class Stage(ABC):
 
     @abstractmethod
     def describe(self) -> str: ...
+
+    def axes(self) -> Iterable[tuple[Value, int]]:
+        """The outputs that it makes in parts, each with the axis of those."""
+        return ()
 
     @property
     def sizes(self) -> tuple[int, ...] | None:
@@ -254,6 +260,13 @@ class Program:
     @cached_property
     def parted(self) -> set[Node]:
         return {node for stage in self.stages if stage.sizes for node in stage.nodes}
+
+    @cached_property
+    def orders(self) -> dict[Value, int]:
+        """The axis by which each offloaded value is made, unless some stage needs it whole."""
+        found = {value: axis for stage in self.stages for value, axis in stage.axes() if value in self.config.offloaded}
+        whole = {value for stage in self.stages if not stage.sizes for value in stage.inputs}
+        return {value: axis for value, axis in found.items() if value not in whole}
 
     @property
     def recomputes(self) -> bool:

@@ -49,7 +49,12 @@ def _scaled_sums(stages: Sequence[Stage], differentiated: Sequence[Stage], graph
     read = {value.node: None for value in tail.reads}
     others = _needed_by(stages, differentiated[:-1])
     others |= _needed_by(stages, [stage for stage in stages if any(node in read for node in stage.nodes)])
-    nodes = {node for stage in differentiated if stage.sizes and stage not in others for node in stage.nodes}
+    nodes = {
+        node
+        for stage in differentiated
+        if stage.sizes and not (stage.is_a_scan or stage in others)
+        for node in stage.nodes
+    }
     sums = [value for value in tail.reads if value.node in nodes]
     is_repeatable = not any(traits.is_random(node.op, node.training) for node in tail.nodes)
     return sums if is_repeatable and _is_affine(tail.nodes, set(sums)) else []
@@ -77,7 +82,9 @@ def _steps(graph: Graph, stages: Sequence[Stage]) -> list[Step]:
         return Step(stage, action, makes, heads[stage], own, is_first=is_first)
 
     sums = _scaled_sums(stages, differentiated, graph)
-    early = _needed_by(stages, differentiated, but=set(sums))
+    early = _needed_by(stages, differentiated, but=set(sums)).union(
+        stage for stage in differentiated if stage.is_a_scan
+    )
     held = {stage for stage in early if stage.holds and heads[stage]}
     steps = [step(stage, Action.RECORD if stage in held else Action.FORWARD) for stage in stages if stage in early]
     if sums:
@@ -135,7 +142,7 @@ def gradient_bytes(leaf: Value, graph: Graph) -> int:
 
 def is_spilled(gradient_of: Value, config: Configuration, parted: AbstractSet[Node]) -> bool:
     """Whether a gradient is offloaded with its value. A stage that runs whole needs it whole at once anyway."""
-    return gradient_of in config.offloaded and gradient_of.node in parted
+    return gradient_of in config.offloaded and (gradient_of.node is None or gradient_of.node in parted)
 
 
 def _steps_on(device: str, graph: Graph, steps: Sequence[Step]) -> list[Step]:
@@ -167,6 +174,11 @@ class Draft:
         self._ledger = _ledger(graph, self.steps, self._config, self._uses)
         self._demands: dict[Step, Demand] = {}
         self.floor, self._floors = 0, self._rising_floors()  # it needs at least this
+
+    @property
+    def stored(self) -> int:
+        """The most that lies between the steps, which no size of parts changes."""
+        return max(self._ledger.stored, default=0) if len(self._graph.busy_devices) == 1 else 0
 
     def _demand(self, step: Step) -> Demand:
         if step not in self._demands:

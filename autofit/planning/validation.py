@@ -13,8 +13,10 @@ from ..graph import traits
 from ..graph.nodes import Value
 from ..graph.operators import record_of
 from ..graph.operators.own import MOMENTS
+from .micro_batches import MicroBatches, Tiling, tilings_of
 from .program import Action, Program
-from .strategies import MicroBatches, NotReplayable
+from .regions import are_a_partition
+from .strategies import NotReplayable
 
 
 def validate(program: Program, room: int | None, may_split_batchnorm: bool = False) -> None:
@@ -34,18 +36,20 @@ def _faults(program: Program, room: int | None, may_split_batchnorm: bool) -> It
     for node in program.graph.nodes:
         if node.op.name == MOMENTS and node not in program.parted:
             yield f"no gradient passes through the statistics of {node.label}"
-    for stage in program.stages:
-        if isinstance(stage, MicroBatches):
-            yield from _of_parts(stage, program, may_split_batchnorm)
+    for step in (step for each in _with_its_parts(program) for step in each.steps):
+        if isinstance(stage := step.stage, MicroBatches):
+            yield from _of_parts(stage, may_split_batchnorm)
+            yield from _of_regions(stage, stage.tilings[step], {*step.makes, *step.heads})
+            if stage.is_a_scan and step.differentiates and step.is_first:
+                yield f"the states of {stage.nodes[0].label} are read before they exist"
     if room is not None and program.need > room:
         yield f"the peak of {program.need:,} bytes passes the room of {room:,}"
 
 
 def _with_its_parts(program: Program) -> Iterator[Program]:
     yield program
-    for stage in program.stages:
-        if isinstance(stage, MicroBatches):
-            yield from {part.program for part in stage.parts.values()}
+    for part in {part for tiling in tilings_of(program) for part in tiling.kinds}:
+        yield from _with_its_parts(part.program)
 
 
 def _of_values(program: Program) -> Iterator[str]:
@@ -64,7 +68,8 @@ def _of_values(program: Program) -> Iterator[str]:
     for value in (*graph.targets, *graph.extras):
         if value.node and value not in stored:
             yield f"{value} is asked for, and not kept"
-    if theirs := next((value for value in (*made, *program.config.offloaded) if value.node is None), None):
+    moved = () if program.config.is_of_a_part else program.config.offloaded  # a part's stay in the whole arrays
+    if theirs := next((value for value in (*made, *moved) if value.node is None), None):
         yield f"the script's array {theirs} is written to"
 
 
@@ -90,7 +95,7 @@ def _runs(program: Program) -> collections.Counter[int]:
     found: collections.Counter[int] = collections.Counter()
     for step in program.steps:
         if isinstance(stage := step.stage, MicroBatches):
-            found += _runs(stage.parts[step, max(stage.sizes)].program)
+            found += _runs(stage.tilings[step].usual.program)
         elif step.action is not Action.BACKWARD and not isinstance(stage, NotReplayable):  # which keeps its first run
             found.update(node.origin for node in stage.nodes if program.graph.runs_once(node))
     return found
@@ -109,18 +114,42 @@ def _of_effects(program: Program) -> Iterator[str]:
             yield f"{node.label} writes to an array of the script's"
 
 
-def _of_parts(stage: MicroBatches, program: Program, may_split_batchnorm: bool) -> Iterator[str]:
+def _of_parts(stage: MicroBatches, may_split_batchnorm: bool) -> Iterator[str]:
     inside = set(stage.nodes)
     for node in stage.nodes:
         split = stage.splits[node]
-        if min(stage.sizes) < 1 or sum(stage.sizes) != split.count:
-            yield f"the parts of {node.label} do not cover its rows once"
         if not traits.may_be_cut(node):
             yield f"{node.label} is cut, although it must run whole"
-        if traits.is_live_batchnorm(node.op, node.training) and not may_split_batchnorm:
+        if split.is_coupled or (traits.is_live_batchnorm(node.op, node.training) and not may_split_batchnorm):
             yield f"{node.label} takes its statistics from a part alone"
         for value, rows in zip(node.inputs, split.inputs):
             if value.node is not None and value.node in inside:
-                given = stage.splits[value.node].outputs
-                if not given or given[value.node.outputs.index(value)] != rows:
+                given = stage.splits[value.node].made(value.node.outputs.index(value))
+                if given is None or given != rows:
                     yield f"{node.label} reads more of {value} than its part has made"
+
+
+def _of_regions(stage: MicroBatches, tiling: Tiling, results: set[Value]) -> Iterator[str]:
+    """Without halos all nodes of a part have the same rows, so its first stands for them."""
+    regions, inside = [region for region, _ in tiling.tiles], set(stage.nodes)
+    for node in stage.nodes:
+        split, record = stage.splits[node], record_of(node.op)
+        if not stage.has_halos and node is not stage.nodes[0] and split.count == regions[0].grid.cells:
+            continue
+        made = [region.reach(node).made for region in regions]
+        is_once = (
+            not split.outputs
+            or split.carried
+            or record.is_loss_layer
+            or not traits.is_replayable(node.op, node.training)
+        )
+        owned = made if is_once or not stage.has_halos else [region.owned(split.outputs[0]) for region in regions]
+        if min(stage.sizes) < 1 or not are_a_partition(owned, split.count) or (split.carried and made != sorted(made)):
+            yield f"the parts of {node.label} do not cover its rows once"
+        if not results.isdisjoint(node.outputs) and any(own.hull(each) != each for own, each in zip(owned, made)):
+            yield f"a part of {node.label} lacks rows that it owns"
+        for value, rows in ((value, rows) for value, rows in zip(node.inputs, split.inputs) if rows):
+            for region in regions:
+                has = region.reach(value.node).made if value.node in inside else region.read(value, rows)
+                if region.reach(node).read.hull(has) != has:
+                    yield f"{node.label} reads more of {value} than its part has"

@@ -11,12 +11,13 @@ from ..graph.graph import Graph
 from ..graph.kernels.backend import round_up
 from ..graph.nodes import Node, ancestors
 from ..splitting.assignment import Assignment, Splits, assign_rows
-from ..splitting.rewrites import layer_by_layer
+from ..splitting.statistics import layer_by_layer
 from . import timing
 from .cuts import Layout
 from .drafting import Drafter, Sizes, Sketch, is_live
 from .plan import equal_sizes, fixed_sizes, part_sizes, sizes_in_multiples
 from .request import Request
+from .samples import Samples
 from .scheduling import Draft, leanest
 
 _OFFLOADED_SHARES = (1.0, 0.75, 0.5, 0.25)
@@ -100,6 +101,9 @@ class Ways:
         """A BatchNorm may have other rows than the batch's, as in a tower over all items."""
         if any(is_live(node) and split != self.splits.get(node) for node, split in self._finer_splits.items()):
             yield from self._layered(self._finer_splits, is_offloaded, finest=True)
+
+    def regions(self, is_offloaded: bool = False) -> Iterator[Draft]:
+        yield from Samples(self._graph, self._request, self._drafter).drafts(is_offloaded)
 
     # Which operators are cut
 

@@ -9,16 +9,21 @@ import collections
 import functools
 from typing import Dict, Hashable, Iterable, Iterator, Mapping, NamedTuple
 
+from ..graph import traits
 from ..graph.graph import INFERRED, Graph
 from ..graph.nodes import Node, Value
+from ..graph.operators import record_of
 from ..graph.rows import Rows, Split
 from .cuts import split_for_output, split_from_input
+from .stretches import stretches_of
 
 Splits = Dict[Node, Split]
 
 _LARGE = 1 << 20  # bytes; an array that has lost the batch's rows is cut along another axis from this size
 _MOST_FRAMES = 8  # neighbouring rows that the net may take as one sample, as it does a video's frames
 _LIKELY_AXES = 3
+_LONG_ENOUGH = 256  # rows
+_SMALLEST_SHARE = 1 / 256  # of the largest array, for one that is cut within a sample
 _MOST_WEIGHED = 8  # entries of one kind
 
 
@@ -41,20 +46,44 @@ def _joins(node: Node, splits: Mapping[Node, Split]) -> bool:
     return any(source in splits and splits[source].outputs for source in whole if source)
 
 
+def _is_minor(node: Node, position: int) -> bool:
+    """Whether another input should decide on the cut: tokens are both the rows and the columns of attention."""
+    if record_of(node.op).products:
+        return position > 0
+    return node.inputs[position].nbytes < max(value.nbytes for value in node.inputs)
+
+
+def _saving(splits: Splits) -> int:
+    """What the axis is worth. Beyond some length all are alike, and the outermost is cheapest to copy."""
+    total = 0
+    for node, split in splits.items():
+        total += int(_bytes([node]) * (1 - 1 / min(split.count, _LONG_ENOUGH)) / (1 + split.is_coupled))
+        for value, rows in zip(node.inputs, split.inputs):  # what is made in one way and read in another is stored
+            if (
+                rows
+                and value.node
+                and value.node in splits
+                and splits[value.node].made(value.node.outputs.index(value)) != rows
+            ):
+                total -= value.nbytes
+    return total
+
+
 class _Search:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, in_regions: bool = False) -> None:
+        self._graph, self._in_regions = graph, in_regions
         self._uncut = {value for value, entry in graph.entries.items() if entry.axis is None}
         self.splits: Splits = {}
         self._taken: dict[Hashable, list[Rows]] = collections.defaultdict(list)  # the readings of each kind of entry
         # Floods from different starts put the same questions to the rules.
-        self._from_input = functools.lru_cache(maxsize=None)(split_from_input)
-        self._for_output = functools.lru_cache(maxsize=None)(split_for_output)
+        self._from_input = functools.lru_cache(maxsize=None)(functools.partial(split_from_input, in_regions=in_regions))
+        self._for_output = functools.lru_cache(maxsize=None)(functools.partial(split_for_output, in_regions=in_regions))
 
     def flood(self, start: Value, rows: Rows, taken: Mapping[Node, Split]) -> Splits:
         """The nodes that follow when `start` is cut so: onward, and back into whatever else they must have cut."""
         found: Splits = {}
         waiting, seen = collections.deque([(start, rows)]), {(start, rows)}
+        put_off: collections.deque[tuple[Node, int, Rows]] = collections.deque()
 
         def is_free(node: Node) -> bool:
             return node not in found and node not in taken and node.origin not in self._graph.done
@@ -62,16 +91,24 @@ class _Search:
         def take(node: Node, split: Split | None) -> None:
             if split is None or any(cut and value in self._uncut for value, cut in zip(node.inputs, split.inputs)):
                 return
+            if self._in_regions and (split.count == 1 or node in self._graph.unrepeatable):
+                return
             found[node] = split
             for value, cut in (*zip(node.outputs, split.outputs), *zip(node.inputs, split.inputs)):
                 if cut is not None and (value, cut) not in seen:
                     seen.add((value, cut))
                     waiting.append((value, cut))
 
-        while waiting:
+        while waiting or put_off:
+            if not waiting:
+                reader, position, rows = put_off.popleft()
+                take(reader, self._from_input(reader, position, rows) if is_free(reader) else None)
+                continue
             value, rows = waiting.popleft()
             for reader, position in self._graph.readers.get(value, ()):
-                if is_free(reader):
+                if self._in_regions and _is_minor(reader, position):
+                    put_off.append((reader, position, rows))
+                elif is_free(reader):
                     take(reader, self._from_input(reader, position, rows))
             if value.node is not None and is_free(value.node):
                 take(value.node, self._for_output(value.node, value.node.outputs.index(value), rows))
@@ -138,6 +175,13 @@ class _Search:
         options = (Rows(axis, 1, size) for axis, size in enumerate(value.shape) if size > more_than)
         self.splits.update(self.widest(value, options, self.splits))
 
+    def cut_within(self, value: Value) -> bool:
+        """False if no further node can be cut with it."""
+        options = (Rows(axis, 1, size) for axis, size in enumerate(value.shape) if size > 1)
+        found = max((self.flood(value, rows, self.splits) for rows in options), key=_saving, default={})
+        self.splits.update(found)
+        return bool(found)
+
 
 def _data_dependent(graph: Graph) -> list[Node]:
     """Those that read more than parameters."""
@@ -161,3 +205,39 @@ def assign_rows(graph: Graph, finer_than: int | None = None) -> Assignment:
             if node not in search.splits and value.nbytes >= _LARGE and not value.name:
                 search.cut_anyhow(value)
     return Assignment(search.splits, batches)
+
+
+def assign_regions(graph: Graph) -> Splits:
+    """Cuts within a sample, along whichever axes save most, from the largest array down."""
+    search, nodes = _Search(graph, in_regions=True), _data_dependent(graph)
+    values = dict.fromkeys(value for node in nodes for value in (*node.outputs, *node.inputs) if not value.name)
+    largest = max((value.nbytes for value in values), default=0)
+    for value in sorted(values, key=lambda value: -value.nbytes):
+        near = [value.node, *(reader for reader, _ in graph.readers.get(value, ()))]
+        is_worth_it = value.nbytes >= _SMALLEST_SHARE * largest
+        while is_worth_it and not all(node in search.splits for node in near if node):
+            is_worth_it = search.cut_within(value)  # each of them may need an axis of its own
+    return search.splits
+
+
+def assign_across(graph: Graph, edges: Mapping[Value, Rows]) -> Splits:
+    """A second axis for the graph of one part, by which all of it runs as one stage. Empty if there is none.
+
+    `edges` are its inputs and outputs with their first cut. Masks and states are kept by one axis alone.
+    """
+    search, options = _Search(graph, in_regions=True), []
+    largest = max(edges, key=lambda value: value.nbytes, default=None)
+    if largest is None or graph.dropouts:
+        return {}
+    for axis, size in enumerate(largest.shape):
+        splits = search.flood(largest, Rows(axis, 1, size), {}) if size > 1 else {}
+        if len(splits) == len(graph.nodes) and len(stretches_of(graph, splits)) == 1:
+            options += [splits] * all(_is_across(node, split, edges) for node, split in splits.items())
+    return max(options, key=_saving, default={})
+
+
+def _is_across(node: Node, split: Split, edges: Mapping[Value, Rows]) -> bool:
+    if split.is_coupled or traits.is_live_batchnorm(node.op, node.training) or record_of(node.op).reserve:
+        return False
+    cuts = (*zip(node.inputs, split.inputs), *((value, split.made(at)) for at, value in enumerate(node.outputs)))
+    return all(rows and rows.axis != edges[value].axis for value, rows in cuts if value in edges)

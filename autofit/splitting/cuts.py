@@ -3,8 +3,8 @@
 A Split promises values and gradients for any unequal parts, down to one row: the parts' outputs join to the whole
 result, the gradients of cut inputs join, and those of uncut inputs add up. So a rule in doubt gives None.
 
-Live BatchNorm and dropout's masks are the exceptions: their rules say where the rows lie, and leave the rest to
-the caller.
+With a window the parts overlap, and the gradients of their inputs add up there. Live BatchNorm, dropout's masks and
+coupled splits are the exceptions: their rules say where the rows lie, and leave the rest to the caller.
 """
 
 from __future__ import annotations
@@ -13,22 +13,29 @@ from ..graph import traits
 from ..graph.attributes import UnreadableAttribute
 from ..graph.nodes import Node
 from ..graph.operators import record_of
-from ..graph.operators.cutting import value_at
+from ..graph.operators.cutting import Rule, value_at
 from ..graph.rows import Rows, Split
 
 
-def split_from_input(node: Node, position: int, rows: Rows) -> Split | None:
+def split_from_input(node: Node, position: int, rows: Rows, in_regions: bool = False) -> Split | None:
     """How the node runs in parts when that input is cut by `rows`."""
-    return _split(node, position, rows)
+    return _split(node, position, rows, in_regions)
 
 
-def split_for_output(node: Node, position: int, rows: Rows) -> Split | None:
+def split_for_output(node: Node, position: int, rows: Rows, in_regions: bool = False) -> Split | None:
     """How the node runs in parts so that that output comes cut by `rows`. It may cut no input at all."""
-    return _split(node, len(node.inputs) + position, rows)
+    return _split(node, len(node.inputs) + position, rows, in_regions)
 
 
-def _split(node: Node, at: int, rows: Rows) -> Split | None:
-    rule, values = record_of(node.op).cut if traits.may_be_cut(node) else None, (*node.inputs, *node.outputs)
+def _split(node: Node, at: int, rows: Rows, in_regions: bool) -> Split | None:
+    if not traits.may_be_cut(node):
+        return None
+    record = record_of(node.op)
+    return _by(record.cut, node, at, rows) or (_by(record.region, node, at, rows) if in_regions else None)
+
+
+def _by(rule: Rule | None, node: Node, at: int, rows: Rows) -> Split | None:
+    values = *node.inputs, *node.outputs
     # Attributes give 0 meanings of its own, so an empty array's shape cannot be spelled out.
     if rule is None or not _factors(node, at, rows) or any(0 in value.shape for value in values):
         return None
@@ -42,7 +49,7 @@ def _split(node: Node, at: int, rows: Rows) -> Split | None:
     is_sound = all(
         cut is None or (_factors(node, each, cut) and _can_cut(node, each, cut)) for each, cut in enumerate(cuts)
     )
-    return split if is_sound and cuts[at] == rows else None
+    return split if is_sound and cuts[at : at + 1] == (rows,) else None
 
 
 def _factors(node: Node, at: int, rows: Rows) -> bool:

@@ -21,8 +21,8 @@ def stretches_of(graph: Graph, splits: Mapping[Node, Split]) -> list[list[Node]]
     def flows(source: Node, reader: Node, position: int) -> bool:
         if source not in splits or reader not in splits:
             return not (source in splits or reader in splits or source in alone or reader in alone)
-        rows = splits[source].outputs
-        return bool(rows) and rows[source.outputs.index(reader.inputs[position])] == splits[reader].inputs[position]
+        rows = splits[source].made(source.outputs.index(reader.inputs[position]))
+        return rows is not None and rows == splits[reader].inputs[position]
 
     links = [
         (value.node, node, flows(value.node, node, position))

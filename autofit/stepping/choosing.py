@@ -34,7 +34,8 @@ from .work import Work
 _MOST_CHOICES = 128
 _NOTABLY_MORE = 1.1  # room, for which a plan is made anew
 _HOPELESS = 1.1  # times the room
-_EASING = 0.1  # of the budget
+_EASING = 0.1  # of the budget, or of the need
+_MANY_PARTS = 256
 _NOTABLY_SLOW = 2  # times plain Gluon's step
 
 
@@ -152,10 +153,18 @@ class _Search:
         return (budget.room + beyond_limit - budget.inputs) * len(self._graph.busy_devices)
 
     def _easing_for(self, leanest: Program) -> int:
-        """Where earlier results have taken the room, the leanest plan would be slow and miss the limit all the same."""
-        budget, easing = self._budget, int(_EASING * self._budget.total)
-        is_crowded_out = budget.free < leanest.need <= budget.free + budget.held and not self._has_failed
-        return easing if is_crowded_out and budget.present + 2 * (leanest.need + easing) <= budget.capacity else 0
+        """A step that will miss its room all the same gets a little more, since the very leanest plan is very slow.
+
+        That is one whose room earlier results have taken, one that only predicts, and one that fits its budget.
+        """
+        budget, need = self._budget, leanest.need
+        if budget.free < need <= budget.free + budget.held and not self._has_failed:
+            easing = int(_EASING * budget.total)
+        else:
+            easing = max(MIB, int(_EASING * need))
+            will_run = not self._is_training or need + easing <= budget.free
+            easing *= will_run and any(len(stage.sizes or ()) > _MANY_PARTS for stage in leanest.stages)
+        return easing if budget.present + 2 * (need + easing) <= budget.capacity else 0
 
     def _checked_program(self, account: Account) -> Program:
         graph, options, runtime = self._graph, self._options, self._runtime

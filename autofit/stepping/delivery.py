@@ -55,7 +55,7 @@ class Delivery:
             for value in (*executor.program.graph.targets, *executor.program.graph.extras):
                 stored, tensor = executor.values.stored.get(value), self._work.snapshot.tensors[value.origin or 0]
                 if isinstance(stored, InNumpy) and tensor is not None:
-                    self.streamed[tensor] = stored.array
+                    self.streamed[tensor] = stored.values
                 elif stored is not None and tensor is not None and tensor.data is None and tensor not in self._results:
                     array = stored.read()
                     # An operator that copies may have run as a view.

@@ -131,11 +131,16 @@ class Eager:
             return self._run(pending)
         calls = sorted((*tape.run, *pending), key=lambda call: call.serial)
         while (forecast := self._decide(calls, heads, is_final)) is not None:
-            if self.forecast is not None or self._admit(forecast):
+            if self._is_admitted(forecast) or self._admit(forecast):
                 self._adopt(forecast)
                 self._publish(forecast, calls, quietly=forecast.is_training and not is_final)
                 return self._run(pending)
         return False
+
+    def _is_admitted(self, forecast: Forecast) -> bool:
+        """A loader's own blocks may have begun the step, on the host."""
+        devices = {each.device for each in self.forecast.decisions} if self.forecast else None
+        return devices is not None and all(each.device in devices for each in forecast.decisions)
 
     def _is_more_of_the_same(self, pending: Sequence[Call]) -> bool:
         """A script that reads after each call would otherwise have all its calls forecast anew at each read."""

@@ -8,15 +8,16 @@ from ..devices.host import Outside
 from ..errors import DoesNotFitError, OutOfMemoryError, SplitError
 from ..graph.graph import Graph
 from ..graph.nodes import Node
-from ..graph.operators.own import BACKWARD_TRAINS
+from ..graph.operators.own import BACKWARD_TRAINS, MOMENTS
 from ..history import notes
 from ..history.store import cache_folder
 from ..options import Options
 from ..planning import costs
 from ..planning.drafting import is_live
+from ..planning.micro_batches import MicroBatches, tilings_of
 from ..planning.plan import equal_sizes
 from ..planning.program import Program
-from ..planning.strategies import IMPOSSIBLE, MicroBatches
+from ..planning.strategies import IMPOSSIBLE
 from ..sizes import MIB
 from ..sizes import format_size as size
 from .budget import Budget
@@ -68,11 +69,8 @@ def largest_whole(program: Program) -> str:
 
 
 def _largest_of_all(program: Program) -> str:
-    nodes: list[Node] = []
-    for stage in program.stages:
-        parts = stage.parts.values() if isinstance(stage, MicroBatches) else ()
-        nodes += [node for part in parts for node in part.program.graph.nodes] or stage.nodes
-    return _largest(nodes)
+    nodes = [node for tiling in tilings_of(program) for node in tiling.usual.program.graph.nodes]
+    return _largest([*(node for stage in program.stages if not stage.sizes for node in stage.nodes), *nodes])
 
 
 def reason(
@@ -91,8 +89,13 @@ def reason(
         text = "an array of the whole batch would have more elements than MXNet can index"
     else:
         text = f"the whole batch would need {size(budget.taken + whole)}"
-    if program.is_layer_by_layer:
-        text += "; BatchNorm runs layer by layer, on the whole batch's statistics"
+    stages = [stage for stage in program.stages if isinstance(stage, MicroBatches)]
+    text += "; each sample runs in strips" * any(stage.has_halos for stage in stages)
+    text += "; the RNN runs stretch by stretch of time" * any(stage.is_a_scan for stage in stages)
+    for name in sorted({node.op.attrs["of"] for node in program.graph.nodes if node.op.name == MOMENTS}):
+        text += (
+            f"; {name} runs layer by layer, on the whole {'batch' if name == 'BatchNorm' else 'sample'}'s statistics"
+        )
     return text + f"; an earlier process died at a larger size (delete {cache_folder()} to forget that)" * has_died
 
 

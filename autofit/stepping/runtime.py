@@ -207,7 +207,7 @@ class Runtime:
         def fits(node: Node) -> bool:
             """A card would refuse a workspace that is too large, but the user's limit would be passed."""
             guess = max(workspace(node, account.backend, each) for each in (False, history.is_training))
-            return workspaces.trial_bytes(node) + guess * is_limited < room
+            return workspaces.trial_bytes(node, account.backend) + guess * is_limited < room
 
         with self.reporter.progress(lambda: f"measuring cuDNN's workspaces, {len(found)} done"):
             for node in filter(is_tuned, nodes if workspaces.can_measure() else ()):

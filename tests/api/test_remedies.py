@@ -20,7 +20,7 @@ from benchmarks.programs.measuring import UNPOOLED, Gauge
 from tests.support import card
 from tests.support.isolation import isolated
 from tests.support.memcap import MIB
-from tests.support.nets import backward, conv, cross_entropy, error, gradient, labels, numbers, ready, stack
+from tests.support.nets import backward, conv, cross_entropy, error, gradient, labels, numbers, ready, stack, uncuttable
 from tests.support.scenarios import quiet
 
 
@@ -78,7 +78,9 @@ def train(net, x, y, optimizer="sgd"):
 
 
 def pictures(rows, side, live=False):
-    return train(ready(lambda: conv(live), "hybrid"), numbers(rows, 3, side, side), labels(10, rows))
+    return train(
+        ready(uncuttable if rows == 1 else lambda: conv(live), "hybrid"), numbers(rows, 3, side, side), labels(10, rows)
+    )
 
 
 one_huge_picture = functools.partial(pictures, 1, 256)
@@ -116,7 +118,7 @@ def a_heavy_teacher():
 
 
 def predicting_one_huge_picture():
-    ready(conv, "hybrid")(numbers(1, 3, 384, 384)).asnumpy()
+    ready(uncuttable, "hybrid")(numbers(1, 3, 384, 384)).asnumpy()
 
 
 ONE_HUGE_PICTURE = """
@@ -125,7 +127,7 @@ net = gluon.nn.Conv2D(64, 1)
 net.initialize()
 trainer = gluon.Trainer(net.collect_params(), "sgd")
 with autograd.record():
-    loss = net(nd.ones((1, 3, 256, 256))).square().mean()
+    loss = nd.Pooling_v1(net(nd.ones((1, 3, 256, 256))), kernel=(1, 1)).square().mean()
 loss.backward()
 trainer.step(1)
 """
@@ -135,7 +137,7 @@ class TestMoreMemory:
     @pytest.mark.parametrize("run", [on_cpu, on_card])
     def test_one_row_that_cannot_fit_is_named_with_a_limit_that_holds_it(self, run):
         refusal = run(one_huge_picture, memory_limit="16MiB").refusal
-        assert re.search(r"A batch of one does not fit.* (Convolution|BatchNorm|Activation) in \w+, 8 MiB", refusal)
+        assert re.search(r"A batch of one does not fit.* (Pooling_v1|Convolution) in \w+, 8 MiB", refusal)
         assert_works(run(one_huge_picture, memory_limit=offered_limit(refusal)), offered_limit(refusal))
 
     def test_smaller_inputs(self):

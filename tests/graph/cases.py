@@ -85,9 +85,16 @@ def _with_its_own_loss():
     return nets.stack(nn.Dense(4000), nn.HybridLambda(lambda F, x: F.log_softmax(x).sum(axis=1)))
 
 
+def _fine_tuned():
+    net = nets.conv()
+    net[:3].collect_params().setattr("grad_req", "null")
+    return net
+
+
 NETS = {
     "conv, live": _net(lambda: nets.conv(live=True), 16, 3, 48, 48),
     "conv, one row": _net(lambda: nets.conv(live=True), 1, 3, 96, 96),
+    "conv, first layers frozen": _net(_fine_tuned, 16, 3, 48, 48),
     "wide output": _net(lambda: nets.stack(nn.Dense(64, "relu"), nn.Dense(20000)), 128, 32),
     "words, 32": _net(lambda: _words(32), 35, 32),
     "words, 200": _net(lambda: _words(200), 35, 8),

@@ -65,6 +65,7 @@ def test_cudnn_keeps_the_gates_of_a_projected_lstm_at_their_full_width():
         ("unrolled GRU", {}),
         ("autoencoder", {}),
         ("U-Net", {"hybridize": True}),
+        ("conv, first layers frozen", {"hybridize": True}),
         ("its own loss", {"hybridize": True}),
         ("words, 200", {"hybridize": True}),
     ],

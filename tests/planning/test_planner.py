@@ -15,12 +15,13 @@ from autofit.graph.memory import Backend
 from autofit.graph.nodes import Node, Operator, Spec, Value
 from autofit.planning import strategies
 from autofit.planning.costs import of_program
+from autofit.planning.micro_batches import MicroBatches
 from autofit.planning.plan import equal_sizes, part_sizes
 from autofit.planning.planner import Planner
 from autofit.planning.program import Configuration
 from autofit.planning.request import Request
 from autofit.planning.scheduling import Draft, leanest, schedule
-from autofit.planning.strategies import Checkpoint, MicroBatches, Whole
+from autofit.planning.strategies import Checkpoint, Whole
 from autofit.planning.validation import validate
 from autofit.splitting.assignment import assign_rows
 

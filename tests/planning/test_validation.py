@@ -7,10 +7,11 @@ import pytest
 import autofit
 from autofit.graph.nodes import Operator
 from autofit.graph.rows import Rows
+from autofit.planning.micro_batches import MicroBatches
 from autofit.planning.planner import Planner
 from autofit.planning.program import Action
 from autofit.planning.scheduling import schedule
-from autofit.planning.strategies import Checkpoint, MicroBatches, Whole
+from autofit.planning.strategies import Checkpoint, Whole
 from autofit.planning.validation import validate
 from autofit.splitting.assignment import assign_rows
 from tests.support import nets

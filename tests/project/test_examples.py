@@ -34,6 +34,18 @@ def test_an_example_trains_a_batch_that_exceeds_its_limit(name):
     assert 0 <= score <= 1
 
 
+def test_one_large_picture_is_segmented_under_a_limit_far_below_its_need(tmp_path):
+    argv = "--size", "512", "--steps", "2", "--memory-limit", "40MiB", "--out", str(tmp_path / "out.png")
+    (plan, loss, _), refusals = isolated(capped, "large_picture", *argv)
+    assert refusals == 0 and "strips" in plan.reason
+    assert Image.open(tmp_path / "out.png").size == (512, 512)
+    assert loss == pytest.approx(isolated(segment_plainly, *argv).loss, rel=1e-3)
+
+
+def segment_plainly(*argv):
+    return importlib.import_module("examples.large_picture").main([*argv, "--plain"])
+
+
 def classify_plainly(*argv):
     return importlib.import_module("examples.classification").main([*argv, "--plain"])
 

@@ -27,7 +27,7 @@ def losing_earlier_parts(sums, begin=ParameterSums.begin):
     begin(sums)
 
 
-def with_one_seed(executor, *args, part=Executor._part):
+def with_one_seed(executor, *args, part=Executor._for_a_part):
     mx.random.seed(1)
     return part(executor, *args)
 
@@ -44,7 +44,7 @@ LOST_PARTS = ("execution.gradients.ParameterSums.begin", losing_earlier_parts, "
 FAULTS = {  # for each check: what is broken, its replacement, and the complaint
     "meter": ("devices.cpu._HeapMeter.peak", lambda meter: meter.now(), "Wrongly"),
     "gradient": LOST_PARTS,
-    "dropout": ("execution.executor.Executor._part", with_one_seed, "Masks repeat"),
+    "dropout": ("execution.executor.Executor._for_a_part", with_one_seed, "Masks repeat"),
     "rnn_dropout": ("graph.graph.Graph.runs_once", lambda *args: False, "off by"),
     "batchnorm": ("execution.batchnorm.Statistics.update", with_the_first_parts, "statistics under a split"),
     "half": ("execution.gradients.ParameterSums._widen", lambda *args: None, "off by"),

@@ -36,6 +36,7 @@ from ..support.nets import (
     ready,
     small_mlp,
     stack,
+    uncuttable,
     workload,
 )
 from ..support.sampling import pairs
@@ -172,7 +173,7 @@ def test_weights_that_break_the_budget_are_named_at_once():
 
 def test_a_batch_of_one_that_does_not_fit_names_a_limit_that_does():
     x, y = numbers(1, 3, 192, 192), labels(10, 1)
-    net = ready(conv, "hybrid")
+    net = ready(uncuttable, "hybrid")
     with autofit.Trainer(net, "sgd", memory_limit="16MiB"), pytest.raises(autofit.DoesNotFitError) as raised:
         backward(net, x, y)
     assert "A batch of one does not fit" in str(raised.value)
@@ -316,7 +317,7 @@ def test_a_long_search_shows_its_progress(caplog, monkeypatch):
 
 
 def test_the_limit_that_a_prediction_is_told_to_take_is_enough():
-    net, x = ready(conv, "hybrid"), numbers(1, 3, 256, 256)
+    net, x = ready(uncuttable, "hybrid"), numbers(1, 3, 256, 256)
     with autofit.enable(memory_limit="12MiB"), pytest.warns(autofit.AutofitWarning, match="is exceeded by") as caught:
         want = net(x).asnumpy()
     with autofit.enable(memory_limit=re.search(r'memory_limit="(.*?)"', str(caught[0].message))[1]):

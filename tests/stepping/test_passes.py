@@ -114,13 +114,13 @@ def parts_between_waits():
     net.initialize(ctx=devices)
     _trainer = autofit.Trainer(net, *SGD, micro_batch=2)
     shares = zip(*(gluon.utils.split_and_load(each, devices) for each in (nets.numbers(12, 6), nets.labels(4, 12))))
-    _part, wait, queued = Executor._part, pacing.wait_for, [set()]
+    _part, wait, queued = Executor._for_a_part, pacing.wait_for, [set()]
 
-    def noting(machine, step, *rest):
-        queued[-1].add(step.stage.nodes[0].outputs[0].spec.device)
-        return _part(machine, step, *rest)
+    def noting(executor, within):
+        queued[-1].add(within.step.stage.nodes[0].outputs[0].spec.device)
+        return _part(executor, within)
 
-    with mock.patch.object(Executor, "_part", noting), mock.patch.object(
+    with mock.patch.object(Executor, "_for_a_part", noting), mock.patch.object(
         pacing, "wait_for", lambda awaited: (queued.append(set()), wait(awaited))
     ):
         backward_for_each(net, list(shares))

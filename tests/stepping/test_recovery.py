@@ -65,10 +65,10 @@ def initialised_despite_a_refusal(n):
         if threading.current_thread() is threading.main_thread() and not memcap.refusals():
             memcap.refuse_nth(n)
 
-    nd.waitall()  # or on a busy machine the seed's own allocation could be the one that is refused
     memcap.count_from(recovery.BUFFER_BYTES)
     net[0].register_forward_pre_hook(refuse_soon)
     with autofit.Trainer(net, "sgd"):
+        nd.waitall()  # or on a busy machine an allocation from before the call could be the one that is refused
         backward(net, x, y)
     return memcap.refusals() == 1 and np.array_equal(weights(net), want)
 

@@ -52,6 +52,12 @@ def conv(live=False):
     return stack(*layers, nn.GlobalAvgPool2D(), nn.Dense(10))
 
 
+def uncuttable():
+    """Its pooling has no rule, and so needs a whole picture."""
+    pooling = nn.HybridLambda(lambda F, x: F.Pooling_v1(x, kernel=(3, 3), pad=(1, 1), pool_type="avg"))
+    return stack(nn.Conv2D(32, 3, padding=1), pooling, nn.GlobalAvgPool2D(), nn.Dense(10))
+
+
 def mlp():
     layers = [
         layer for _ in range(3) for layer in (nn.Dense(128, flatten=False), nn.LayerNorm(), nn.Activation("relu"))

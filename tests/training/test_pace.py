@@ -57,4 +57,4 @@ def test_checkpoints_by_hand_trade_work_for_memory():
 
 @pytest.mark.parametrize(("seconds", "steady"), [([9, 1], 1), ([9, 8, 7, 1, 3, 2], 2)])
 def test_only_the_last_steps_are_steady(seconds, steady):
-    assert Run([Step(each, 0, 0) for each in seconds], 0, 0).steady.seconds == steady
+    assert Run([Step(each, 0, 0) for each in seconds], 0, 0, 0).steady.seconds == steady

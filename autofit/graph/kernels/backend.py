@@ -21,6 +21,7 @@ class Backend:
     gpu: bool
     mkldnn: bool
     backward_bulk: int = 1  # operators that the engine runs as one, freeing nothing in between
+    eager_bulks: tuple[int, int] = (15, 15)  # the same in the script's own passes, forward and backward
     can_gate: bool = False  # a backward pass can be held back until all of it is queued
     workspace_copies: int = 1  # that plain Gluon uses in turn
     channel_blocks: tuple[int, ...] = (8,)  # of MKLDNN's kernels, the preferred one first

@@ -30,7 +30,7 @@ class _Cell(NamedTuple):
 _CELLS = {"lstm": _Cell(2, 4, 5), "gru": _Cell(0, 3, 8)}
 _PLAIN_CELL = _Cell(0, 3, 2)
 _WIDE_STATES = 5  # further states, as wide as the wider of the input and the hidden state
-_GATES = {"lstm": 4, "gru": 3}
+GATES = {"lstm": 4, "gru": 3}
 
 
 def _native(node: Node, training: bool) -> Reserve:
@@ -49,7 +49,7 @@ def _cudnn(node: Node) -> Reserve:
     layers = node.op.get("num_layers")
     # With a projection the state is narrower, but the gates keep the width of `state_size`.
     units = math.prod(node.inputs[2].shape[:2]) * node.op.get("state_size")
-    values = node.inputs[0].shape[0] * units * (_GATES.get(node.op.attrs["mode"], 1) + 2)
+    values = node.inputs[0].shape[0] * units * (GATES.get(node.op.attrs["mode"], 1) + 2)
     return Reserve(values, 0, values // layers)
 
 
@@ -67,7 +67,7 @@ def _mkldnn(node: Node, training: bool, has_avx512: bool) -> Reserve:
         groups = [(1, width)] + [(1, 2 * hidden)] * (layers - 1)
     else:
         groups = [(layers, width)] if width == hidden or layers == 1 else [(1, width), (layers - 1, hidden)]
-    scratch = 5 * _row(_GATES.get(mode, 1) * hidden)  # for each time step
+    scratch = 5 * _row(GATES.get(mode, 1) * hidden)  # for each time step
     hidden = _row(hidden)
     merged = steps if rows < _MERGED_BELOW else 1
     # For inference the primitive is made in training too. With AVX-512 most cells then go step by step.

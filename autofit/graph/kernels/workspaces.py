@@ -45,6 +45,15 @@ def _convolution(node: Node, backend: Backend) -> int:
     return each * max(1, min(rows, limit // each))
 
 
+def _unfolded(node: Node, backend: Backend) -> int:
+    """A deformable convolution unfolds one picture at a time, and a modulated one many."""
+    data, out = node.inputs[0], node.outputs[0]
+    columns = out.nbytes // math.prod(out.shape[:2]) * data.shape[1] * math.prod(node.op.integers("kernel"))
+    if "Modulated" not in node.op.name:
+        return columns
+    return columns * min(data.shape[0], node.op.get("im2col_step", 64)) + out.nbytes
+
+
 def _sorting(node: Node, backend: Backend) -> int:
     """The values, their indices and their rows. A GPU's radix sort takes two more of each pair, and its counts."""
     data = node.inputs[0]
@@ -113,6 +122,7 @@ def _contraction(node: Node, backend: Backend) -> int:
 NONE, FORWARD_ONLY, BACKWARD_ONLY = Workspace(), Workspace(nothing), Workspace(None, nothing)
 BOTH = Workspace(nothing, nothing)
 CONVOLUTION = Workspace(_convolution, _convolution)
+UNFOLDED = Workspace(_unfolded, _unfolded)
 SORTING = Workspace(_sorting, _output_indices)
 LOOKUP = Workspace(nothing, _lookup_backward)
 NORMALISATION = Workspace(nothing, _normalisation_backward)

@@ -41,7 +41,8 @@ class BackwardPass:
             self.reached = self._reach()
         # For each variable, the parts of its gradient that are still to come.
         self._awaited = {value: len(each) for value, each in self._readers.items() if value.node not in program.calls}
-        for node in program.in_phases(self._order(), BULK if program.eager else program.backend.backward_bulk, False):
+        bulk = program.backend.eager_bulks[1] if program.eager else program.backend.backward_bulk
+        for node in program.in_phases(self._order(), bulk, is_forward=False):
             self._run(node)
         program.hold([*(part for parts in self._gradients.values() for part in parts), *self._buffers.values()])
 

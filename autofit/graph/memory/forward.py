@@ -10,7 +10,7 @@ from ..kernels.backend import Backend
 from ..kernels.calls import PLAIN, VIEW_OF_BLOCKS, Array, Cost
 from ..nodes import Compiled, Node, Value
 from ..operators import record_of
-from .allocation import BULK, Allocation, Launch, Phase
+from .allocation import Allocation, Launch, Phase
 from .costs import forward_cost
 
 
@@ -29,13 +29,14 @@ class Launches:
         self.reordered = self.workspace = 0  # the hungriest operator's
         self.cached: dict[Hashable, int] = {}
 
-    def in_phases(self, nodes: Iterable[Node], imperative_bulk: int, flushes: bool) -> Iterator[Node]:
+    def in_phases(self, nodes: Iterable[Node], imperative_bulk: int, is_forward: bool) -> Iterator[Node]:
         """Opens a phase for each compiled graph, and for each stretch of imperative operators between them."""
+        usual = self.backend.eager_bulks[not is_forward]
         for call, group in itertools.groupby(nodes, self.calls.__getitem__):
-            compiled = call and Phase(call.own_bulk or BULK, True, call.is_static, is_own=bool(call.own_bulk))
+            compiled = call and Phase(call.own_bulk or usual, True, call.is_static, is_own=bool(call.own_bulk))
             self.phases.append(compiled or Phase(imperative_bulk))
             yield from group
-            if call and flushes:
+            if call and is_forward:
                 self.hold(())
 
     def add(self, node: Node, cost: Cost, reads: list[Allocation], writes: list[Allocation], is_backward: bool) -> None:
@@ -76,7 +77,8 @@ class ForwardPass:
         for node in program.nodes if program.has_graphs else ():
             handed_on.update(value for value in node.inputs if calls.get(value.node) != calls[node])
         self.compiled_outputs = [value for value in handed_on if calls.get(value.node)]
-        for node in program.in_phases(program.nodes, 1, flushes=True):
+        saving = self._in_backward_graphs() if record and program.eager else ()
+        for node in program.in_phases(program.nodes, 1, is_forward=True):
             for value in node.inputs:
                 if value not in self.arrays:
                     self._take(value)
@@ -84,9 +86,10 @@ class ForwardPass:
             if not calls[node] and (node.is_view if program.eager else traits.runs_as_view(node)):
                 self._view(node)
             else:
-                self._run(node, handed_on, bool(flowing))
+                self._run(node, handed_on, bool(flowing) or node in saving)
             if flowing:
                 self.flowing[node] = flowing
+            if flowing or node in saving:
                 self._save(node)
         if program.backend.gpu:  # the engine frees an RNN's state some time after the operator
             states = [
@@ -94,6 +97,18 @@ class ForwardPass:
             ]
             if states:
                 program.hold(states[-1:])
+
+    def _in_backward_graphs(self) -> set[Node]:
+        """A compiled graph that is recorded saves what the gradients of all its inputs need, frozen or not."""
+        calls, found = self._program.calls, set()
+        recorded = {calls[node] for node in self._program.nodes if calls[node] and traits.flowing_inputs(node)}
+        reached = {value for value in self.compiled_outputs if calls[value.node] in recorded}
+        for node in reversed(self._program.nodes) if reached else ():
+            if not reached.isdisjoint(node.outputs):
+                passed = [value for at, value in enumerate(node.inputs) if traits.passes_gradient(node.op, at)]
+                reached.update(value for value in passed if calls.get(value.node) == calls[node])
+                found.update([node] * bool(passed))
+        return found
 
     def tensors(self, values: Iterable[Value]) -> list[Allocation]:
         return [self._tensors[value] for value in values if value in self._tensors]

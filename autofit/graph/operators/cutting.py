@@ -85,3 +85,18 @@ def broadcasting(node: Node) -> Iterator[Axes]:
     result = node.outputs[0]
     for axis in range(len(result.shape)):
         yield Axes([broadcast_axis(value, result, axis) for value in node.inputs], [axis])
+
+
+def either(*rules: Rule) -> Rule:
+    return lambda node, at, rows: next(filter(None, (rule(node, at, rows) for rule in rules)), None)
+
+
+def coupled(alignments: Alignments) -> Rule:
+    """For the axes over which an operator takes a statistic."""
+    rule = aligned(alignments)
+
+    def with_the_mark(node: Node, at: int, rows: Rows) -> Split | None:
+        split = rule(node, at, rows) if len(node.outputs) == 1 and rows.outer == 1 else None
+        return split and split._replace(is_coupled=True)
+
+    return with_the_mark

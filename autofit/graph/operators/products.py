@@ -139,8 +139,13 @@ RECORDS = {
     "_npi_einsum": _PRODUCT.but(cut=aligned(_einsum), workspace=workspaces.EINSUM, products=_einsum_products),
     # Projections are (T, B, ...) and scores are (B * heads, T, T).
     _ATTENTION("selfatt_qk"): _FUSED.but(cut=aligned(lambda node: [Axes([1], [0])])),
-    _ATTENTION("encdec_qk"): _FUSED.but(cut=aligned(lambda node: [Axes([1, 1], [0])])),
-    spelled(_ATTENTION("{}_valatt"), "selfatt encdec"): _FUSED.but(cut=aligned(lambda node: [Axes([1, 0], [1])])),
+    _ATTENTION("selfatt_valatt"): _FUSED.but(cut=aligned(lambda node: [Axes([1, 0], [1])])),
+    _ATTENTION("encdec_qk"): _FUSED.but(
+        cut=aligned(lambda node: [Axes([1, 1], [0])]), region=aligned(lambda node: [Axes([0, None], [1])])
+    ),
+    _ATTENTION("encdec_valatt"): _FUSED.but(
+        cut=aligned(lambda node: [Axes([1, 0], [1])]), region=aligned(lambda node: [Axes([None, 1], [0])])
+    ),
     "_contrib_box_iou": Record(
         cut=aligned(lambda node: _outer(*(range(len(value.shape) - 1) for value in node.inputs))), grows=True
     ),

@@ -68,6 +68,7 @@ class Record(NamedTuple):
 
     # Cuts
     cut: Rule | None = None
+    region: Rule | None = None  # further cuts, within one sample, which tell nothing of where a batch's rows lie
     without_shape_input: WithoutShapeInput | None = None
     numbers: tuple[str, ...] = ()  # attributes that change no shape, so that one plan serves any value
     takes_any_picture: bool = False  # its weights do not depend on the size of the picture

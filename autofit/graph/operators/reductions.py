@@ -6,7 +6,7 @@ from typing import Collection, Iterable, Iterator
 
 from ..kernels import mkldnn, workspaces
 from ..nodes import Node
-from .cutting import Axes, Rule, aligned, all_but, in_place, ndim
+from .cutting import Axes, Rule, aligned, all_but, coupled, in_place, ndim
 from .record import ALL, EVERYTHING, INPUTS, NONE, NOTHING, OUTPUTS, Record, always, like_the_output
 
 
@@ -31,6 +31,16 @@ def _reducing(reduction: str | None = None) -> Rule:
             yield from (Axes([axis], [], reduction) for axis in reduced)
 
     return aligned(alignments)
+
+
+def _largest(node: Node) -> Iterator[Axes]:
+    """Each part's own maximum would get a gradient."""
+    return (Axes([axis], [], "max") for axis in _reduced_axes(node) if not node.outputs[0].requires_grad)
+
+
+def _over_the_softmax(node: Node) -> Iterator[Axes]:
+    is_plain = len(node.inputs) == 1 and node.outputs[0].spec.dtype == node.inputs[0].spec.dtype
+    return in_place(node, [node.op.axis(ndim(node), -1)] * is_plain)
 
 
 def _along_one_axis(node: Node) -> Iterator[Axes]:
@@ -82,7 +92,8 @@ RECORDS = {
     "sum _np_sum": _TOTAL.but(cut=_reducing("sum")),
     "mean _npi_mean": _TOTAL.but(cut=_reducing("mean")),
     "nansum": Record(cut=_reducing("sum")),
-    "max min _np_max _np_min": _REDUCTION,
+    "max": _REDUCTION.but(region=aligned(_largest)),
+    "min _np_max _np_min": _REDUCTION,
     "prod nanprod _np_prod": Record(cut=_reducing()),
     "norm": _REDUCTION.but(workspace=workspaces.BOTH),
     "_npi_norm": Record(cut=aligned(_norm), workspace=workspaces.BOTH),
@@ -98,7 +109,7 @@ RECORDS = {
         gradient=lambda op: ALL if op.get("ret_typ") in ("value", "both") else NONE,
         hidden=lambda node: like_the_output(node) * (node.op.get("ret_typ") in ("value", "mask")),
     ),
-    "softmax log_softmax": _SOFTMAX.but(overwrites=True, mkldnn=mkldnn.SOFTMAX),
+    "softmax log_softmax": _SOFTMAX.but(region=coupled(_over_the_softmax), overwrites=True, mkldnn=mkldnn.SOFTMAX),
     "softmin": _SOFTMAX,
     "softmax_cross_entropy": Record(
         saves=INPUTS, cut=aligned(lambda node: [Axes([0, 0], [], "sum")]), workspace=workspaces.LIKE_THE_INPUT_IN_BOTH

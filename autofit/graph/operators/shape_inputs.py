@@ -50,12 +50,19 @@ def _bilinear_resize(op: Operator, result: Spec) -> Operator | None:
     return Operator(op.name, {**attrs, "mode": "size", "height": result.shape[2], "width": result.shape[3]})
 
 
+def _crop(op: Operator, result: Spec) -> Operator | None:
+    if op.get("center_crop"):  # which depends on the input's shape
+        return None
+    begin = (0, 0, *op.get("offset", (0, 0)))
+    return Operator("slice", {"begin": begin, "end": tuple(map(sum, zip(begin, result.shape)))})
+
+
 RESHAPE = WithoutShapeInput(1, lambda op, result: Operator("Reshape", {"shape": result.shape}))
 BROADCAST = WithoutShapeInput(1, lambda op, result: Operator("broadcast_to", {"shape": result.shape}))
 SLICE = WithoutShapeInput(
     1, lambda op, result: Operator("slice", {"begin": (0,) * len(result.shape), "end": result.shape})
 )
-RESIZE = WithoutShapeInput(1, _bilinear_resize)
+RESIZE, CROP = WithoutShapeInput(1, _bilinear_resize), WithoutShapeInput(1, _crop)
 ZEROS = WithoutShapeInput(0, lambda op, result: _made("_zeros", result, shape=result.shape))
 ONES = WithoutShapeInput(0, lambda op, result: _made("_ones", result, shape=result.shape))
 FULL, ARANGE = WithoutShapeInput(0, _full), WithoutShapeInput(0, _arange)

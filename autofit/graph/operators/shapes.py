@@ -8,7 +8,7 @@ from typing import Iterable, Iterator, Sequence
 from ..kernels import mkldnn, workspaces
 from ..nodes import Node, Operator, Shape
 from ..rows import Rows, Split
-from . import shape_inputs
+from . import shape_inputs, windows
 from .cutting import Axes, aligned, all_but, broadcasting, in_place, ndim, value_at
 from .record import FIRST, INPUTS, NONE, NOTHING, Record, always, spelled
 
@@ -161,6 +161,8 @@ _LINEAR = _MOVE.but(is_affine=always)
 _CONCAT = _LINEAR.but(cut=aligned(_concat), workspace=workspaces.BOTH)
 _REPEATED = _MOVE.but(grows=True, workspace=workspaces.BACKWARD_ONLY)
 _MADE = Record(cut=aligned(broadcasting, _with_shape))
+_BY_SAMPLE = _MOVE.but(cut=aligned(lambda node: in_place(node, [0])))
+_SLICE = _LINEAR.but(region=windows.windowed(windows.cropping), gathers=True)
 _LIKE = _MOVE.but(gradient=NONE)
 
 RECORDS = {
@@ -172,17 +174,18 @@ RECORDS = {
     "_np_transpose": _LINEAR.but(cut=aligned(_transpose)),
     "SwapAxis": _MOVE.but(cut=aligned(_swap_axes)),
     "_np_moveaxis": _MOVE.but(cut=aligned(_move_axes)),
-    "reverse _npi_flip _np_roll": _MOVE.but(cut=aligned(_reverse)),
+    "reverse _npi_flip": _MOVE.but(cut=aligned(_reverse), region=windows.windowed(windows.mirroring)),
+    "_np_roll": _MOVE.but(cut=aligned(_reverse)),
     "_npi_rot90": _MOVE.but(cut=aligned(_rotate)),
-    "depth_to_space space_to_depth Pad": _MOVE.but(cut=aligned(lambda node: in_place(node, [0]))),
+    "depth_to_space space_to_depth": _BY_SAMPLE.but(region=windows.windowed(windows.shuffling)),
+    "Pad": _BY_SAMPLE.but(region=windows.windowed(windows.padding)),
     "_npi_tril": _MOVE.but(cut=aligned(lambda node: in_place(node, range(ndim(node) - 2)))),
     "_np_diagonal _np_trace": _MOVE.but(cut=aligned(_diagonal)),
-    "diag _np_diag _np_diagflat Crop": _MOVE,
+    "diag _np_diag _np_diagflat": _MOVE,
+    "Crop": _MOVE.but(gradient=FIRST, without_shape_input=shape_inputs.CROP),
     # Cutting and joining
-    "slice": _LINEAR.but(
-        cut=aligned(_slice, _resize_slice), workspace=workspaces.FORWARD_ONLY, mkldnn=mkldnn.REORDER, gathers=True
-    ),
-    "slice_axis": _LINEAR.but(cut=aligned(_slice, _resize_slice_axis), gathers=True),
+    "slice": _SLICE.but(cut=aligned(_slice, _resize_slice), workspace=workspaces.FORWARD_ONLY, mkldnn=mkldnn.REORDER),
+    "slice_axis": _SLICE.but(cut=aligned(_slice, _resize_slice_axis)),
     "SliceChannel _split_v2": _MOVE.but(cut=aligned(_split)),
     "Concat": _CONCAT.but(saves=INPUTS, mkldnn=mkldnn.CONCAT),
     "_npi_concatenate": _CONCAT,

@@ -268,6 +268,11 @@ def layers(B, T, H):
     yield calls("UpSampling", image, image, scale=2, sample_type="nearest", num_args=2)
     yield calls("UpSampling", image, (4, 1, 4, 4), scale=2, sample_type="bilinear", num_filter=4, num_args=2)
     yield calls("BilinearSampler", image, offsets)
+    # Only a card has the backward pass.
+    sampling = (constant(*shape) for shape in ((3, 4, 6, 6), (3, 2, 6, 6), (3, 1, 6, 6), (2, 4, 1, 1), (2,)))
+    yield calls("_contrib_ModulatedDeformableConvolution", *sampling, kernel=(1, 1), num_filter=2)
+    boxes = Input((3, 5), (0, 0, 0, 3, 3), (0.1, 1, 1, 5, 5), has_gradient=False)
+    yield calls("ROIPooling _contrib_ROIAlign", (2, 4, 6, 6), boxes, pooled_size=(2, 2), spatial_scale=1)
     yield calls("GridGenerator", (B, 6), transform_type="affine", target_shape=(T, H))
     yield calls("GridGenerator", offsets, transform_type="warp")
 
@@ -357,6 +362,7 @@ def numpy_operators(B, T, H):
 
 def shape_readers(B, T, H):
     full = (B, T, H)
+    yield calls("Crop", (B, T, 6, 7), (B, 1, 3, 4), num_args=2, offset=(1, 2))
     yield calls("reshape_like", full, (B * T, H))
     yield calls("reshape_like", (B * T, H), (B, T, 1), lhs_begin=0, lhs_end=1, rhs_begin=0, rhs_end=2)
     yield calls("broadcast_like", (B, 1, 1), full) + calls("broadcast_like", (1, H), full, lhs_axes=0, rhs_axes=1)

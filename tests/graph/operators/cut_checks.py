@@ -4,7 +4,7 @@ import mxnet as mx
 import numpy as np
 
 from autofit.graph import traits
-from autofit.graph.rows import Rows
+from autofit.graph.rows import Interval, Rows
 from autofit.internals.calling import invoke
 
 
@@ -59,7 +59,7 @@ def check_split(node, split, arrays, heads, whole, rng):
     total, sums = 0, {at: 0 for at in gradients if split.inputs[at] is None}
     for start, stop in unequal_parts(split.count, rng):
         what = f"rows {start}:{stop} of {split}"
-        op, specs = split.of_part(node, stop - start)
+        op, specs = split.of_part(node, split.reach(Interval(start, stop)))
         weight = (stop - start) / split.count if split.reduction == "mean" else 1
         own_heads = [cut(head, rows, start, stop) for head, rows in zip(heads, split.outputs)]
         own_inputs = [cut(array, rows, start, stop) for array, rows in zip(arrays, split.inputs)]

@@ -86,15 +86,13 @@ def writers():
 def pure():
     yield calls("Convolution_v1", IMAGE, (2, 4, 1, 1), (2,), kernel=(1, 1), num_filter=2)
     yield calls("Pooling_v1 im2col", IMAGE, kernel=(2, 2)) + calls("Correlation", IMAGE, IMAGE)
-    yield calls("col2im", (2, 4, 25), output_size=(6, 6), kernel=(2, 2)) + calls("Crop", IMAGE, num_args=1, h_w=(3, 3))
+    yield calls("Crop", IMAGE, num_args=1, h_w=(3, 3), center_crop=True)
+    yield calls("col2im", (2, 4, 25), output_size=(6, 6), kernel=(2, 2))
     yield calls(
         "SpatialTransformer", IMAGE, (2, 6), target_shape=(3, 3), transform_type="affine", sampler_type="bilinear"
     )
-    sampling = (constant(*shape) for shape in (IMAGE, (2, 2, 6, 6), (2, 1, 6, 6), (2, 4, 1, 1), (2,)))
-    yield calls("_contrib_ModulatedDeformableConvolution", *sampling, kernel=(1, 1), num_filter=2)
     yield calls(spelled("{}RegressionOutput", "Linear Logistic MAE"), X, constant(*X))
     yield calls("SVMOutput", X, indices(6, 4)) + calls("MakeLoss make_loss", X)
-    yield calls("ROIPooling _contrib_ROIAlign", IMAGE, ROIS, pooled_size=(2, 2), spatial_scale=1)
     yield calls("_contrib_PSROIPooling", IMAGE, ROIS, spatial_scale=1, output_dim=1, pooled_size=2)
     yield calls("_contrib_MultiBoxPrior", IMAGE) + calls("_contrib_bipartite_matching", constant(*X), threshold=0)
     yield calls(
