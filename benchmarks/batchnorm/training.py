@@ -109,7 +109,9 @@ def is_within(distance, floor):
 def kind_of(plan):
     if plan is None:
         return "plain Gluon"
-    if "layer by layer" in plan.reason:
+    if "in strips" in plan.reason:
+        kind = "strips"
+    elif "layer by layer" in plan.reason:
         kind = f"layer by layer, parts of {plan.micro_batch}"
     elif not plan.is_exact:
         kind = f"BatchNorm split, parts of {plan.micro_batch}"

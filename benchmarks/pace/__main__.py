@@ -64,7 +64,7 @@ def rows(name, steps):
         yield {
             "Program": name,
             "Plain, ms": f"{1000 * plain.steady.seconds:.0f}",
-            "Share": case.share,
+            "Share": f"{case.share:.3g}",
             "Room, MiB": f"{case.share * plain.need / MIB:.0f}",
             "Target": case.target and f"{case.target:.2f}",
             **under_autofit(program, case, plain),

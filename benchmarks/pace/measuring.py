@@ -11,6 +11,7 @@ from typing import NamedTuple, Sequence
 import mxnet as mx
 
 import autofit
+from autofit import session
 from autofit.sizes import GIB, MIB
 from tests.support import card
 
@@ -31,6 +32,7 @@ class Run(NamedTuple):
     steps: Sequence[Step]
     need: int  # the driver's peak in bytes, less what no plan can save
     refusals: int
+    pinned: int  # bytes that plans keep on the host
 
     @property
     def steady(self):
@@ -56,7 +58,8 @@ def _train(program, loop, count, is_fitted):
         step = loop(program.build, program.rows)
         steps = [_measured(step) for _ in range(count)]
     figures = card.read()
-    return Run(steps, figures.peak - card.FIXED_MIB * MIB, figures.refusals)
+    pinned = session.running().runtime.spill(str(mx.gpu())).nbytes if is_fitted else 0
+    return Run(steps, figures.peak - card.FIXED_MIB * MIB, figures.refusals, pinned)
 
 
 def run(program, steps, room=LARGE_ROOM, is_fitted=False, loop=loops.usual):

@@ -29,14 +29,14 @@ def classifier(name, rows, side=224, dtype="float32"):
     return Model(net, x, lambda out: cross_entropy(out.astype("float32", copy=False), labels))
 
 
-def frozen_classifier(name, rows):
+def frozen_classifier(name, rows, side=224):
     """Its BatchNorm uses the running statistics, as in fine-tuning."""
 
     def freeze(block):
         if isinstance(block, nn.BatchNorm):
             block._kwargs["use_global_stats"] = True
 
-    model = classifier(name, rows)
+    model = classifier(name, rows, side)
     model.net.apply(freeze)
     return model
 
@@ -60,3 +60,33 @@ def ssd(rows):
     # The card reads no positive anchor, and without a least number of negatives the loss would then skip its work.
     multibox = loss.SSDMultiBoxLoss(min_hard_negatives=1)
     return Model(net, x, lambda out: multibox(out[0], out[1], classes, boxes)[0][0])
+
+
+# A batch of one
+
+
+def _segmenter(net, *sides):
+    labels, loss = nd.zeros((1, *sides)), gluon.loss.SoftmaxCrossEntropyLoss(axis=1)
+    return Model(net, nd.zeros((1, 1, *sides)), lambda out: loss(out, labels))
+
+
+def unet(height, width=2048):
+    return _segmenter(nets.UNet(64, 4, nn.BatchNorm), height, width)
+
+
+def unet_on_a_volume(side):
+    return _segmenter(nets.UNet(32, 3, nn.InstanceNorm, dims=3), side, side, side)
+
+
+def slide(side):
+    return frozen_classifier("resnet50_v1", 1, side)
+
+
+def long_text(tokens):
+    net, words = nets.transformer(1000, 512, layers=6, heads=8), nd.zeros((tokens, 1))
+    return Model(net, words, lambda out: cross_entropy(out.reshape((-3, 0)), words.reshape(-1)), ("adam", {}))
+
+
+def long_recording(steps):
+    net, words = nets.WordModel(100, 512, dropout=0, layers=3), nd.zeros((steps, 1))
+    return Model(net, words, lambda out: cross_entropy(out, words.reshape(-1)).mean(), max_norm=0.25)

@@ -1,5 +1,7 @@
 """The nets that no model zoo has. The targets were set for exactly these operators."""
 
+import itertools
+
 from mxnet.gluon import nn, rnn
 
 from tests.support.nets import stack
@@ -8,10 +10,10 @@ from tests.support.nets import stack
 class WordModel(nn.Block):
     """From words (T, B) to logits (T * B, vocabulary). Like most word models, it is not hybridizable as a whole."""
 
-    def __init__(self, vocabulary, width, dropout):
+    def __init__(self, vocabulary, width, dropout, layers=2):
         super().__init__()
         self.embed, self.drop = nn.Embedding(vocabulary, width), nn.Dropout(dropout)
-        self.lstm = rnn.LSTM(width, 2, dropout=dropout, input_size=width)
+        self.lstm = rnn.LSTM(width, layers, dropout=dropout, input_size=width)
         self.decode = nn.Dense(vocabulary, in_units=width)
 
     def forward(self, words):
@@ -41,3 +43,29 @@ def transformer(vocabulary, width, layers, heads):
     """From words (T, B) to two logits for each of them."""
     encoder = (TransformerLayer(width, heads) for _ in range(layers))
     return stack(nn.Embedding(vocabulary, width), *encoder, nn.Dense(2, flatten=False))
+
+
+class UNet(nn.HybridBlock):
+    """For pictures or volumes, with three classes."""
+
+    def __init__(self, width, depth, norm, dims=2):
+        super().__init__()
+        conv, pool, up = (getattr(nn, name.format(dims)) for name in ("Conv{}D", "MaxPool{}D", "Conv{}DTranspose"))
+
+        def twice(level):
+            layers = (
+                (conv(width << level, 3, padding=1, use_bias=False), norm(), nn.Activation("relu")) for _ in range(2)
+            )
+            return stack(*itertools.chain(*layers))
+
+        self.downs, self.pool, self.last = stack(*map(twice, range(depth + 1))), pool(), conv(3, 1)
+        self.ups = stack(*(up(width << level, 2, 2) for level in reversed(range(depth))))
+        self.joins = stack(*map(twice, reversed(range(depth))))
+
+    def hybrid_forward(self, F, x):
+        skips = []
+        for down in self.downs:
+            skips.append(x := down(self.pool(x) if skips else x))
+        for up, join, skip in zip(self.ups, self.joins, skips[-2::-1]):
+            x = join(F.concat(skip, up(x)))
+        return self.last(x)

@@ -19,7 +19,7 @@ class Case(NamedTuple):
 
 class Program(NamedTuple):
     build: Callable[[int], models.Model]
-    rows: int
+    rows: int  # or for a batch of one, the length of that
     cases: Sequence[Case] = (Case(1.1), Case(0.5), Case(0.25))
 
 
@@ -51,4 +51,9 @@ PROGRAMS = {
     "densenet121": Program(partial(models.classifier, "densenet121"), 64),
     "mobilenet": Program(partial(models.classifier, "mobilenet1.0"), 128),
     "ssd": Program(models.ssd, 32),
+    "unet": Program(models.unet, 2048, [Case(1 / 8), Case(1 / 32)]),
+    "unet_on_a_volume": Program(models.unet_on_a_volume, 160, [Case(1 / 8)]),
+    "resnet50_on_a_slide": Program(models.slide, 4096, [Case(1 / 8, 3.0), Case(1 / 32)]),
+    "long_text": Program(models.long_text, 12_288, [Case(1 / 32, 2.5)]),
+    "long_recording": Program(models.long_recording, 50_000, [Case(1 / 5, 2.0)]),
 }

@@ -109,6 +109,28 @@ def keypoints(home, count):
     _at(root / "annotations/person_keypoints_train2017.json").write_text(json.dumps(content))
 
 
+def instances(home, count):
+    """COCO's, in pictures of changing size."""
+    from gluoncv.data import COCODetection
+
+    root = home / _DATASETS / "coco"
+    categories = [{"id": at, "name": name} for at, name in enumerate(COCODetection.CLASSES, 1)]
+    for split in ("train2017", "val2017"):
+        images, objects = [], []
+        for at in range(count):
+            (picture, boxes), width = _scene(at), WIDTH + 70 * (at % 3)
+            picture.crop((0, 0, width, HEIGHT)).save(_at(root / split / f"{at}.jpg"))
+            images.append({"id": at, "coco_url": f"{split}/{at}.jpg", "width": width, "height": HEIGHT})
+            for kind, (x0, y0, x1, y1) in boxes:
+                box = {"bbox": [x0, y0, x1 - x0, y1 - y0], "area": (x1 - x0) * (y1 - y0), "iscrowd": 0}
+                outline = [[x0, y0, x1, y0, x1, y1, x0, y1]]
+                objects.append(
+                    {"id": len(objects), "image_id": at, "category_id": kind, "segmentation": outline, **box}
+                )
+        content = {"info": {}, "images": images, "annotations": objects, "categories": categories}
+        _at(root / f"annotations/instances_{split}.json").write_text(json.dumps(content))
+
+
 def words(vocabulary, length=35):
     """A sample is a run of `length` words. The training text also has each word once."""
 

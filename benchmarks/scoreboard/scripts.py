@@ -32,6 +32,11 @@ def _mxnet(path, *args):
 
 _CLASSIFIER = "--num-gpus 1 --mode hybrid --batch-size {batch} --num-epochs {epochs}"
 _DETECTOR = "--gpus 0 -j 0 --batch-size {batch} --epochs {epochs}"
+_SMALL_PYRAMID = (
+    "--image-short 1088 --image-max-size 1900 --anchor-alloc-size 512,512 "
+    "--num-fpn-filters 64 --rpn-channel 64 --rcnn-num-samples 256 "
+    "--num-box-head-conv-filters 64 --num_box_head_dense_filters 64"
+)
 
 
 def _imagenet(arguments, small):
@@ -46,6 +51,12 @@ def _segmentation(model):
     # The last epoch of three, since a schedule of one step has a rate of 0.
     small = Size(12, "--base-size 140 --crop-size 128 --epochs 3 --start_epoch 2", batches=1)
     return _gluoncv("segmentation/train.py", data.voc, arguments, Size(16), small)
+
+
+def _with_a_pyramid(path, small):
+    arguments = f"{_DETECTOR} --kv-store device --dataset coco --use-fpn --log-interval 1 --val-interval 2"
+    small = Size(1, f"--network resnet18_v1b --momentum 0 custom-model {small}", batches=2)
+    return _gluoncv(path, data.instances, arguments, Size(1, batches=3), small, imports=("pycocotools",))
 
 
 def _word_model(vocabulary, small_batch):
@@ -90,6 +101,8 @@ SCRIPTS = {
         Size(1),
         Size(1, batches=1),
     ),
+    "faster-rcnn-fpn": _with_a_pyramid("detection/faster_rcnn/train_faster_rcnn.py", _SMALL_PYRAMID),
+    "mask-rcnn-fpn": _with_a_pyramid("instance/mask_rcnn/train_mask_rcnn.py", _SMALL_PYRAMID),
     "fcn": _segmentation("fcn"),
     "deeplab": _segmentation("deeplab"),
     "simple-pose": _gluoncv(

@@ -58,6 +58,9 @@ def stay_offline():
 
 def restore_old_names():
     Image.ANTIALIAS = Image.LANCZOS  # gone in Pillow 10
+    if zoo := sys.modules.get("gluoncv.model_zoo.model_zoo"):  # a broken function of the same name hides this one
+        module = sys.modules["gluoncv.model_zoo.rcnn.faster_rcnn.faster_rcnn"]
+        zoo._models["custom_faster_rcnn_fpn"] = module.custom_faster_rcnn_fpn
 
 
 def shorten_epochs(batches):
