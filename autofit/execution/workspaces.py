@@ -78,9 +78,11 @@ def _within(op: Operator, nbytes: int, searches: bool) -> Operator:
 
 def _can_be_confined(node: Node) -> bool:
     """Whether some algorithm is likely to do without a workspace, and MXNet can be told to take that."""
+    if not is_tuned(node):
+        return False
     is_plain = len(node.inputs[0].shape) <= 4 and (node.op.get("layout") or "NC").startswith("NC")
     is_free = os.environ.get("MXNET_ENFORCE_DETERMINISM", "0").lower() in ("0", "false")
-    return is_tuned(node) and is_plain and is_free and (node.op.name != "Deconvolution" or _may_search(node.op))
+    return is_plain and is_free and (node.op.name != "Deconvolution" or _may_search(node.op))
 
 
 def _for_tensor_cores(node: Node) -> int:

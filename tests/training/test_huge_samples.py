@@ -117,6 +117,19 @@ def a_wide_volume(side):
     return models.Model(net, nd.zeros((1, 1, side, side, side)), lambda out: out.square().mean())
 
 
+def with_anchors(side):
+    def ramp(F, x):
+        return F.broadcast_add(x, F.arange(side).reshape((1, 1, 1, -1)))
+
+    net = nets.stack(nn.Conv2D(64, 3, padding=1), nn.HybridLambda(ramp), nn.Activation("relu"), nn.Conv2D(1, 1))
+    return models.Model(net, nd.zeros((1, 1, side, side)), lambda out: out.square().mean())
+
+
+def test_a_plan_on_the_card_may_have_an_operator_without_inputs():
+    plan, refusals, _ = card.on_card(on_a_small_card, with_anchors, 512, mib=card.card_with(120 * MIB), env=VALUELESS)
+    assert "strips" in plan.reason and not refusals
+
+
 def test_a_real_unet_trains_in_a_thirtieth_of_its_need_and_pins_nothing_once_steady():
     plan, refusals, pinnings = card.on_card(
         on_a_small_card, models.unet, 512, mib=card.card_with(600 * MIB), env=VALUELESS
