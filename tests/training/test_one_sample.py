@@ -389,6 +389,7 @@ GLUONCV = {
 
 
 @pytest.mark.parametrize("name", GLUONCV)
+@pytest.mark.filterwarnings("ignore:Parameter .* is already initialized")
 @pytest.mark.sampled(2)
 def test_gluoncvs_models_go_through(name):
     zoo = pytest.importorskip("gluoncv.model_zoo")
