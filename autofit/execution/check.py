@@ -94,14 +94,14 @@ def with_few_rows(node: Node) -> Node:
 
 def with_small_pictures(node: Node) -> Node:
     """Even one row may take all the room. The outputs' shapes are then not those of the node."""
-    data, layout = node.inputs[0], node.op.get("layout", "NC")
-    if not record_of(node.op).takes_any_picture or data.name or layout[:2] != "NC" or node.op.get("axis", 1) != 1:
+    data, op = node.inputs[0], node.op
+    if not record_of(op).takes_any_picture or data.name or not op.is_channels_first or op.get("axis", 1) != 1:
         return node
     side = _SIDE if len(data.shape) <= 4 else _SIDE_OF_A_VOLUME
-    side += math.prod(max(np.ravel(node.op.get(name) or 1)) for name in ("kernel", "dilate"))
+    side += math.prod(max(np.ravel(op.get(name) or 1)) for name in ("kernel", "dilate"))
     shape = (*data.shape[:2], *(min(size, int(side)) for size in data.shape[2:]))
     small = Value(data.spec._replace(shape=shape), None, data.requires_grad)
-    return node if any(np.ravel(node.op.get("target_shape", 0))) else node.on([small, *node.inputs[1:]])
+    return node if any(np.ravel(op.get("target_shape", 0))) else node.on([small, *node.inputs[1:]])
 
 
 class Check:

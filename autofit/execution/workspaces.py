@@ -80,7 +80,7 @@ def _can_be_confined(node: Node) -> bool:
     """Whether some algorithm is likely to do without a workspace, and MXNet can be told to take that."""
     if not is_tuned(node):
         return False
-    is_plain = len(node.inputs[0].shape) <= 4 and (node.op.get("layout") or "NC").startswith("NC")
+    is_plain = len(node.inputs[0].shape) <= 4 and node.op.is_channels_first
     is_free = os.environ.get("MXNET_ENFORCE_DETERMINISM", "0").lower() in ("0", "false")
     return is_plain and is_free and (node.op.name != "Deconvolution" or _may_search(node.op))
 

@@ -62,6 +62,11 @@ class Operator:
             raise UnreadableAttribute(name)
         return bool(value)
 
+    @property
+    def is_channels_first(self) -> bool:
+        """Also if it names no layout."""
+        return (self.get("layout") or "NC").startswith("NC")
+
     def integers(self, name: str) -> tuple[Any, ...]:
         """A tuple, which MXNet also takes as one bare number. A slice's bounds may hold None. Empty if it is absent."""
         value = self.get(name, ())

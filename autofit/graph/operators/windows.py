@@ -168,7 +168,7 @@ def windowed(geometry: Geometry) -> Rule:
 
 
 def spatial_axes(node: Node) -> range:
-    first = 2 if (node.op.get("layout") or "NC").startswith("NC") else 1
+    first = 2 if node.op.is_channels_first else 1
     return range(first, first + ndim(node) - 2)
 
 
