@@ -138,10 +138,14 @@ class Membership:
             self.session.runtime.tracker.recount()
 
     def _create_states(self, batch_size: float) -> None:
+        keeper = self.session.runtime.keeper
         for _ in range(_STATE_TRIES):
             try:
                 with mx.autograd.pause(), recovery.attempt():
-                    optimizers.create_states(optimizers.missing_states(self.trainer, batch_size))
+                    missing = optimizers.missing_states(self.trainer, batch_size)
+                    with keeper.operators.pinning():
+                        optimizers.create_states(missing)
+                    keeper.after_making_states(self.trainer)
                 return
             except recovery.AllocationFailed as failure:
                 cause = failure.cause

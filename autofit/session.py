@@ -14,7 +14,7 @@ from mxnet.gluon import Block
 
 from .devices import recovery
 from .errors import AutofitError
-from .internals import hooks, interrupts, jobs, mirror, native, threads
+from .internals import blocks, hooks, housing, interrupts, jobs, mirror, native, threads
 from .internals.interrupts import held
 from .internals.patching import patched
 from .options import Options
@@ -43,6 +43,7 @@ class Session:
         self._patches, self._watches_horovod = contextlib.ExitStack(), False
         for patch in (
             self.tracer.hooked(),
+            housing.housed_by(self.runtime.arrivals),
             interrupts.answered_by(self.dispatcher.note_interrupt),
             hooks.translating_errors(recovery.translate),
             threads.interrupting_stranded_waits(AutofitError),
@@ -54,17 +55,24 @@ class Session:
     def fittings(self) -> Sequence[Fitting]:
         return self.coverage.fittings()
 
+    def watch_horovod(self) -> None:
+        """It may be imported after the session begins."""
+        if hooks.is_horovod_loaded() and not self._watches_horovod:
+            self._watches_horovod = True
+            self._patches.enter_context(self.runtime.keeper.operators.exchanging_on_the_host())
+            self._patches.enter_context(hooks.before_horovod_writes(self.tracer.before_write))
+
     def join(self, net: Block, member: Member) -> Fitting:
         if self.coverage.nets:
             gc.collect()  # a net that the script has dropped must not go on taking a share of the budget
         with held(self.dispatcher.lock):
-            if hooks.is_horovod_loaded() and not self._watches_horovod:  # it may be imported after the session begins
-                self._watches_horovod = True
-                self._patches.enter_context(hooks.before_horovod_writes(self.tracer.before_write))
+            self.watch_horovod()
             fitting = self.coverage.nets.setdefault(id(net), Fitting(net))
             self.set_members(fitting, [*fitting.members, member])
             if member.trainer is None:  # a plain trainer may train it, and calls of a net are not shown to `find`
                 self.coverage.find(net)
+            for ctx in blocks.devices_of_net(fitting.blocks):
+                self.runtime.arrivals.review(str(ctx))
             return fitting
 
     def leave(self, fitting: Fitting, member: Member) -> None:
@@ -95,6 +103,8 @@ class Session:
             self.dispatcher.isolate()
         if any(tensor.is_named and tensor.requires_grad for tensor in self.runtime.tape.detached):
             return  # its backward pass is still to come, and operators on it must be traced
+        if not self.runtime.keeper.close():
+            return  # operators on what is still away need the patches
         _session = None
         self._patches.close()
         self.dispatcher.planned.spill.cache_clear()

@@ -14,10 +14,6 @@ from ..graph.nodes import Shape
 from ..internals import blocks, invoking, optimizers
 from .inputs import INDEX_BYTES, check_elements
 
-# These are written as array arithmetic, and hold so many temporaries of a weight's size while they update it.
-_TEMPORARIES = {"LAMB": 1, "LBSGD": 2, "SGLD": 3, "GroupAdaGrad": 3, "DCASGD": 5}
-_TEMPORARIES.update(dict.fromkeys(["AdaGrad", "AdaDelta", "Adamax", "Nadam"], 4))
-
 
 class Weight(NamedTuple):
     name: str
@@ -54,7 +50,7 @@ class Weights:
         self._each, self.backend = each, backend
         self._least_state_itemsize = 4 if optimizer.multi_precision else 1
         dense = (weight.nbytes for weight in each if weight.trained and not weight.has_sparse_gradient)
-        self.during_update = _TEMPORARIES.get(type(optimizer).__name__, 0) * backend.allocated(max(dense, default=0))
+        self.during_update = optimizers.temporaries(optimizer) * backend.allocated(max(dense, default=0))
         dtypes = {weight.dtype for weight in each if weight.trained}
         self._state_per_element = {dtype: optimizers.state_bytes(optimizer, [(1, dtype.type)]) for dtype in dtypes}
 

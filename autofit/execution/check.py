@@ -10,7 +10,7 @@ import enum
 import functools
 import math
 from dataclasses import replace
-from typing import Any, Hashable, Iterator, Mapping, NamedTuple, Sequence
+from typing import AbstractSet, Any, Hashable, Iterator, Mapping, NamedTuple, Sequence
 
 import mxnet as mx
 import numpy as np
@@ -21,10 +21,10 @@ from ..graph.graph import Graph
 from ..graph.nodes import Node, Operator, Spec, Value
 from ..graph.operators import record_of
 from ..graph.rematerialization import TRIFLE
-from ..graph.rows import Interval, Rows
+from ..graph.rows import Interval, Rows, Split
 from ..internals import graphs, invoking
 from ..internals.arrays import context_of, reshaped, set_to_zero, set_values, spec_of, unallocated, zeros
-from ..splitting.cuts import split_from_input
+from ..splitting.cuts import split_by_columns, split_from_input
 from ..tracing.snapshots import Snapshot
 from ..tracing.tape import Tensor
 from .gradients import is_sparse
@@ -71,6 +71,15 @@ def made_up(spec: Spec, low: float = 0.05) -> NDArray:
     return array if spec.stype == "default" else array.tostype(spec.stype)
 
 
+def _on_few(node: Node, split: Split) -> Node:
+    op, specs = split.of_part(node, split.reach(Interval(0, _ROWS)))
+    inputs = [
+        replace(each, spec=each.spec._replace(shape=rows.of_part(each.shape, _ROWS)), node=None) if rows else each
+        for each, rows in zip(node.inputs, split.inputs)
+    ]
+    return node.on(inputs, specs, op)
+
+
 def with_few_rows(node: Node) -> Node:
     """The same node on less data, where a rule says how. A parameter is cut only where it is the data, as a table of
     items is for a tower.
@@ -81,15 +90,16 @@ def with_few_rows(node: Node) -> Node:
             if size > _ROWS and (split := split_from_input(node, position, Rows(axis, 1, size))) is not None:
                 if any(rows and each.name and each is not value for each, rows in zip(node.inputs, split.inputs)):
                     continue
-                op, specs = split.of_part(node, split.reach(Interval(0, _ROWS)))
-                inputs = [
-                    replace(each, spec=each.spec._replace(shape=rows.of_part(each.shape, _ROWS)), node=None)
-                    if rows
-                    else each
-                    for each, rows in zip(node.inputs, split.inputs)
-                ]
-                return node.on(inputs, specs, op)
+                return _on_few(node, split)
     return node
+
+
+def with_few_columns(node: Node, away: AbstractSet[Value]) -> Node:
+    """A weight that is away may not fit the card."""
+    if record_of(node.op).columns is None or node.inputs[1] not in away or node.inputs[1].shape[0] <= _ROWS:
+        return node
+    split = split_by_columns(node, 1, Rows(0, 1, node.inputs[1].shape[0]))
+    return node if split is None else _on_few(node, split)
 
 
 def with_small_pictures(node: Node) -> Node:
@@ -147,7 +157,9 @@ class Check:
         if not nodes or not dense or not is_repeatable or is_left_to_others:
             return {**dict.fromkeys(dense, Verdict(Status.UNVERIFIED if nodes else Status.UNUSED)), **found}
         self.runs += 1
-        small = [with_small_pictures(with_few_rows(with_few_rows(node))) for node in nodes]
+        small = [
+            with_small_pictures(with_few_rows(with_few_rows(with_few_columns(node, graph.away)))) for node in nodes
+        ]
         buffers = {value: tensor.array.grad for value, tensor in dense.items()}
         saved = {value: values for value, buffer in buffers.items() if (values := buffer.asnumpy()).any()}
         try:

@@ -10,10 +10,12 @@ from mxnet.ndarray import NDArray
 
 from ..graph.nodes import Value
 from ..graph.rows import Rows
+from ..internals.compiling import compiled
 from ..planning.micro_batches import MicroBatches
 from ..planning.parts import Part
 from ..planning.program import Step
 from ..planning.regions import Region
+from . import layered
 from .pacing import Awaited, Lane
 from .parts import Borrowed, Filled, InMemory, Narrowed, Span, Stored, added, cast, scaled
 from .run import Run
@@ -90,12 +92,15 @@ class Driver:
         heads = [each for each in heads if each[0] not in part.tiled]
         for own, (value, rows) in cut.items():
             if (span := _read(region, value, rows)) is None and value not in self._whole:
-                self._whole[value] = values[value].read()
+                self._whole[value] = values.whole(value)
             inner.stored[own] = InMemory(own.spec, values[value].read(span) if span else self._whole[value])
             if value in values.rewritten:
                 inner.rewritten[own] = InMemory(own.spec, values.rewritten[value].read(span))
         for own, value, rows, weight in heads:
             gradient = cast(values.gradients[value].read(_owned(region, rows)), own.spec.dtype)
+            if value in self._stage.logsumexps:
+                terms = (self._run.terms[value, at] for at in (region.cells.start, None))
+                (gradient,) = compiled(layered.logsumexp_gradient(), copy=value.spec)([gradient, *terms])
             inner.gradients[own] = Borrowed(own.spec, gradient if weight == 1 else scaled(gradient, weight))
             del gradient
         if following is not None:
@@ -126,6 +131,8 @@ class Driver:
             value, rows, weight = part.outputs[own]
             assert value.node is not None
             array = inner.stored.pop(own).read()
+            if value in self._stage.logsumexps and not self._step.is_last:
+                self._run.terms[value, region.cells.start] = array
             if rows is None:
                 values.reduce(value, array, self._stage.splits[value.node].reduction, weight, is_last)
             else:

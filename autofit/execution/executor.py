@@ -16,13 +16,14 @@ from mxnet.ndarray import NDArray
 from ..graph import traits
 from ..graph.graph import device_of
 from ..graph.nodes import Node, Operator, Value
-from ..graph.operators.own import COEFFICIENTS, DIVIDEND, MOMENTS, STATISTICS
+from ..graph.operators.own import COEFFICIENTS, DIVIDEND, LOGSUMEXP, LOOKUP, MOMENTS, STATISTICS
 from ..internals import graphs, in_place, invoking, native
 from ..internals.arrays import reshaped, unallocated, zeros
+from ..internals.compiling import compiled
 from ..planning.micro_batches import MicroBatches
 from ..planning.program import Action, Program, Stage, Step
 from ..planning.strategies import NotReplayable
-from . import layered
+from . import away, layered
 from .driver import Driver, Within
 from .lowering import Executable, Executables, Lowered
 from .masks import Mask
@@ -127,12 +128,15 @@ class Executor:
                 if lowered is not None:
                     arrays.update(zip(segment.outputs, self._call(lowered, [arrays[v] for v in segment.inputs], bits)))
                 for node in () if lowered else segment.nodes:
+                    if node.op.name == LOOKUP:
+                        arrays[node.outputs[0]] = self._look_up(node, arrays[node.inputs[0]], recording, lane)
+                        continue
                     arrays.update(zip(node.outputs, self._apply(step, node, [arrays[v] for v in node.inputs], bits)))
                     if node.op.name == MOMENTS and node.outputs[0] in step.heads:
                         # Their gradient is made by hand, so their input is the head that stands for them.
                         recording.outputs[node.outputs[0]] = arrays[node.inputs[0]]
                 for value in segment.unneeded:
-                    del arrays[value]
+                    arrays.pop(value, None)  # a table is not among them
         finally:
             mx.autograd.set_recording(False)
         lane.end([arrays[value] for value in (*step.makes, *step.heads)])
@@ -172,6 +176,15 @@ class Executor:
                 arrays.update({value: reshaped(arrays[value], value.shape) for value in guarded})
         return arrays
 
+    def _look_up(self, node: Node, indices: NDArray, recording: Recording, lane: Lane) -> NDArray:
+        run, table = self._run, node.inputs[1]
+        data = graphs.detached(run.snapshot.tensor_of(table).data)
+        rows, lookup = away.look_up(node.outputs[0], table, indices, data)
+        recording.lookups += filter(None, [lookup])
+        if table.origin in run.on_host.only_looked_up:
+            run.on_host.clear(table.origin, lane)  # now, so that the host does it while the card works
+        return rows
+
     def _fetch_ahead(self, step: Step, arrays: dict[Value, NDArray]) -> None:
         values = self.values
         wanted = [value for value in step.hands_on if value in values.stored]
@@ -200,6 +213,8 @@ class Executor:
         op = run.operator(node)
         if name == MOMENTS:
             return [run.statistics.moments(node, self._start, inputs[0])] if self._is_first(step) else inputs
+        if name == LOGSUMEXP:
+            return compiled(layered.logsumexp_alone(op.get("axis")), copy=node.inputs[0].spec)(inputs)
         if name == COEFFICIENTS:
             return layered.coefficients(op, node.outputs[0].spec, inputs)
         if name == STATISTICS:
@@ -278,4 +293,11 @@ class Executor:
         for value, buffer in zip(values, recording.buffers.values()):
             if value in step.variables:
                 self.values.add_gradient(value, buffer.copy() if retain else buffer)
-        lane.end([*self.values.on_device((), values), *run.sums.buffers(values)])
+        for lookup in recording.lookups:
+            if lookup.table in run.on_host:
+                run.on_host.scatter(lookup, lane)
+            else:
+                table = run.snapshot.tensor_of(lookup.table)
+                run.sums.add(run.snapshot.value_of(table), away.sparse_gradient(lookup, table, lane))
+        sums = *self.values.on_device((), values), *run.sums.buffers(values)
+        lane.end([*sums, *(each.gradient for each in recording.lookups)])

@@ -19,12 +19,13 @@ from ..graph import traits
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Operator, Shape, Spec, Value, inputs_of
 from ..graph.operators import record_of
+from ..graph.operators.own import LOGSUMEXP, LOOKUP
 from ..graph.rematerialization import TRIFLE
 from ..internals import in_place
 from ..internals.compiling import CompiledGraph, Port, Source, compiled
 from ..planning.program import Configuration, Step
 from ..planning.segments import Segment, segments_of
-from . import masks
+from . import layered, masks
 from .batchnorm import Measured
 
 _UNHELD_SHARE = 1 / 32  # of a step's largest array
@@ -96,7 +97,7 @@ class Executables:
             unheld = sum(nbytes for has_inputs, nbytes in sizes if not has_inputs)
             self._made[key] = Executable(
                 list(zip(segments, graphs)),
-                set(inputs_of(step.nodes)),
+                set(inputs_of(step.nodes)) - {node.inputs[1] for node in step.nodes if node.op.name == LOOKUP},
                 set(step.variables),
                 _first_read(step.nodes),
                 unheld > max(TRIFLE, _UNHELD_SHARE * max((nbytes for _, nbytes in sizes), default=0)),
@@ -129,7 +130,7 @@ def _first_read(nodes: Sequence[Node]) -> list[Value]:
     following: set[Node | None] = set()
     inside = set(nodes)
     for node in nodes:
-        given = [value for value in node.inputs if value.node not in inside]
+        given = [value for value in node.inputs[: 1 if node.op.name == LOOKUP else None] if value.node not in inside]
         if given and not any(value.node in following or value in found for value in node.inputs):
             found[min(given, key=lambda value: bool(value.name))] = None
         if given or any(value.node in following for value in node.inputs):
@@ -184,6 +185,8 @@ def lower(segment: Segment, masked: AbstractSet[Node], measures: bool, bind: Bin
             continue
         if node in bits:
             made = masks.applied(source, op, result.shape, inputs[0], *bits[node])
+        elif op.name == LOGSUMEXP:
+            made = layered.logsumexp(source, inputs[0], op.get("axis"))
         elif node in statistics:
             own = [*inputs[:3], *scratch[node.inputs[3].spec]]
             made = statistics[node] = source.add(op.with_attrs(output_mean_var=True), own)

@@ -19,7 +19,8 @@ from mxnet.ndarray import NDArray
 from ..errors import OutOfMemoryError
 from ..graph.nodes import Operator, Spec
 from ..history.store import cache_folder
-from ..internals.arrays import allocated, context_of, memory_of, set_to_zero, unallocated
+from ..internals import places
+from ..internals.arrays import allocated, context_of, memory_of, unallocated
 from ..internals.calling import invoke
 from ..sizes import MIB, format_size
 from .pacing import Lane
@@ -31,7 +32,7 @@ _MOST_TRANSPOSED_AXES = 6
 class Pinned(Stored):
     def __init__(self, spec: Spec, array: NDArray, give_back: Callable[[], None], lane: Lane | None) -> None:
         self.spec, self._give_back, self._lane = spec, give_back, lane
-        self._host = InMemory(spec._replace(device=str(array.context)), array)
+        self._host = InMemory(places.on_host(spec, is_pinned=True), array)
         self._ahead: dict[Span | None, NDArray] = {}
 
     def close(self) -> None:
@@ -55,7 +56,7 @@ class Pinned(Stored):
             self._lane.note_download(part, self._host.array)
 
     def clear(self) -> None:
-        set_to_zero([self._host.array])
+        invoke(Operator("reset_arrays", {"num_arrays": 1}), [self._host.array])
 
 
 class Transposed(Stored):
@@ -193,7 +194,7 @@ class Spill:
 
     def _new_place(self, spec: Spec) -> NDArray | int:
         if self.is_gpus:
-            place: NDArray | int = allocated(spec._replace(device=f"cpu_pinned({self._ctx.device_id})"))
+            place: NDArray | int = allocated(places.on_host(spec, is_pinned=True))
         else:
             try:
                 cache_folder().mkdir(parents=True, exist_ok=True)

@@ -15,6 +15,7 @@ from ..internals.arrays import spec_of, unallocated
 from ..planning.program import Step
 from ..tracing.snapshots import Snapshot
 from . import batchnorm
+from .away import HostSums, Lookup
 from .gradients import ParameterSums
 from .masks import Mask
 from .offloading import Spill
@@ -30,6 +31,7 @@ class Recording:
     outputs: dict[Any, NDArray] = field(default_factory=dict)
     buffers: dict[Any, NDArray] = field(default_factory=dict)  # where the inputs' gradients will be
     rewrites: list[tuple[NDArray, NDArray]] = field(default_factory=list)
+    lookups: list[Lookup] = field(default_factory=list)
     is_reusable: bool = False  # backward leaves it whole
     is_spent: bool = False
     tensors: Sequence[Any] = ()
@@ -57,6 +59,7 @@ class Run:
     snapshot: Snapshot
     sums: ParameterSums
     spill: Callable[[str], Spill]
+    on_host: HostSums
     train_mode: bool = True
     retain: bool = False
     compiles: bool = True  # where the plan does
@@ -64,6 +67,7 @@ class Run:
     statistics: batchnorm.Statistics = field(default_factory=batchnorm.Statistics)
     masks: dict[Hashable, Mask] = field(default_factory=dict)
     states: dict[tuple[Value, int], NDArray] = field(default_factory=dict)  # of scans, at the start of each part
+    terms: dict[tuple[Value, int | None], NDArray] = field(default_factory=dict)  # of a log-sum-exp; None has the total
     results: dict[int, Recording] = field(default_factory=dict)
     places: list[Stored] = field(default_factory=list)
     lanes: dict[str, Lane] = field(default_factory=dict)
@@ -94,13 +98,14 @@ class Run:
     def close(self) -> None:
         self.leaves.clear()
         self.states.clear()
+        self.terms.clear()
         while self.places:
             self.places.pop().close()
 
     def has_overwritten(self) -> bool:
         """Whether a second try would lack something."""
         is_spent = any(call.result and call.result.is_spent for call in self.snapshot.calls)
-        return self.sums.has_overwritten or self.has_left_the_plan or is_spent
+        return self.sums.has_overwritten or self.on_host.has_overwritten or self.has_left_the_plan or is_spent
 
     def discard(self) -> None:
         self.statistics, self.masks, self.results, self.leaves = batchnorm.Statistics(), {}, {}, {}

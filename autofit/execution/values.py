@@ -8,10 +8,14 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from ..graph.nodes import Value
+from ..graph.operators.own import LOGSUMEXP
 from ..graph.rematerialization import TRIFLE
-from ..internals import graphs
+from ..internals import graphs, places
+from ..internals.compiling import compiled
 from ..planning.program import Program, Step
 from ..planning.scheduling import is_spilled
+from . import layered
+from .away import in_place
 from .offloading import InNumpy
 from .parts import Borrowed, Filled, InMemory, OverlappingSums, Span, Stored, added, cast, larger, plain, scaled
 from .run import Run
@@ -34,11 +38,16 @@ class Values:
         if value not in self.stored:
             tensor = self._run.snapshot.tensor_of(value)
             assert tensor.data is not None
-            array = graphs.detached(tensor.data)
-            self.stored[value] = InMemory(value.spec, array if value.name else plain(array, value.spec))
+            self.stored[value] = self._of_the_scripts(value, tensor.data)
             if tensor.rewritten is not None:
-                self.rewritten[value] = InMemory(value.spec, tensor.rewritten.detach())
+                self.rewritten[value] = self._of_the_scripts(value, tensor.rewritten)
         return self.stored[value]
+
+    def _of_the_scripts(self, value: Value, array: NDArray) -> Stored:
+        array = graphs.detached(array)
+        if places.is_off_the_card(array):
+            return in_place(value, array, self._run.lane(value.spec.device))
+        return InMemory(value.spec, array if value.name else plain(array, value.spec))
 
     def whole(self, value: Value) -> NDArray:
         return self.at_hand[value] if value in self.at_hand else self[value].read()
@@ -65,10 +74,14 @@ class Values:
         array = cast(array, dtype) if weight == 1 else scaled(cast(array, dtype), weight)
         if value in self.stored:
             total = self.stored[value].read()
-            array = larger(array, total) if reduction == "max" else added(array, total)
+            if reduction == LOGSUMEXP:
+                (array,) = compiled(layered.logsumexp_of_two(), copy=value.spec)([array, total])
+            else:
+                array = larger(array, total) if reduction == "max" else added(array, total)
         self.stored[value] = InMemory(value.spec, array)
         if is_last:
             self.keep(value, cast(array, value.spec.dtype))
+            self._run.terms.update({(value, None): array} if reduction == LOGSUMEXP else {})
 
     def seed(self, value: Value, gradient: NDArray | float) -> None:
         """Gives a head its gradient."""
@@ -93,6 +106,9 @@ class Values:
         """`is_summed` if the same step cuts the value in another way too. `is_untidy` if the spans may overlap."""
         if value in self._run.sums:
             return self._run.sums.add(value, gradient, span)
+        if value in self._run.on_host:
+            lane = self._run.lane(value.spec.device)
+            return self._run.on_host.add(value.origin, gradient, span, not (is_summed or is_untidy), lane)
         if value in self.gradients or is_summed:
             total = self.sum_of(value)
             if span is None and value.spec.dtype == np.float16 == total.spec.dtype and isinstance(total, InMemory):
@@ -113,6 +129,8 @@ class Values:
 
     def sum_of(self, value: Value) -> Stored:
         """The value's gradient so far, to be added to."""
+        if value in self._run.on_host:
+            return self._run.on_host.sum_of(value.origin, self._run.lane(value.spec.device))
         total = self.gradients.get(value)
         if total is None and self.spills_gradient(value):
             (total := self._offloaded(value)).clear()
@@ -137,6 +155,8 @@ class Values:
 
     def end_step(self, step: Step) -> None:
         self._filling.clear()
+        if not self._program.config.is_of_a_part:
+            self._run.on_host.end_step()
         for value in step.releases:
             self._drop(self.stored.pop(value, None))
         self.drop_heads(step)

@@ -38,6 +38,9 @@ class Graph:
     effects: AbstractSet[int] = frozenset()  # they must run, for their running statistics
     done: AbstractSet[int] = frozenset()  # they have run already, and only their backward pass is left
     lasting: AbstractSet[int] = frozenset()  # they may have to run again later, with the same random numbers
+    away: AbstractSet[Value] = (
+        frozenset()
+    )  # leaves that reside on the host, as does the gradient of any that is not direct
 
     @cached_property
     def readers(self) -> Mapping[Value, Sequence[tuple[Node, int]]]:
@@ -81,10 +84,26 @@ class Graph:
         return set(filter(self.runs_once, self.nodes))
 
     @cached_property
+    def fetched_weights(self) -> set[Value]:
+        """The leaves that are away, and what is made from parameters alone if one of them is."""
+        found = set(self.away)
+        of_parameters: set[Value] = set()
+        for node in self.nodes if found else ():
+            if node.inputs and node not in self.unrepeatable and all(v.name or v in of_parameters for v in node.inputs):
+                of_parameters.update(node.outputs)
+                found.update(() if found.isdisjoint(node.inputs) else node.outputs)
+        return found
+
+    @cached_property
     def busy_devices(self) -> list[str]:
         """Those whose memory is planned for: the host is not, beside a card."""
         devices = sorted({device_of(node) for node in self.nodes})
         return [device for device in devices if device.startswith("gpu")] or devices
+
+    def residing(self, away: AbstractSet[Value]) -> Graph:
+        """With those leaves on the host too, and their dense gradients."""
+        direct = frozenset(value for value in self.direct if value not in away or value.has_sparse_gradient)
+        return replace(self, away=frozenset(away).union(self.away), direct=direct) if away else self
 
     def runs_once(self, node: Node) -> bool:
         """Whether a second run would give something else. Dropout's masks can be kept, so it is not among these."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
-from typing import Iterable, NamedTuple, Sequence, Tuple
+from typing import Any, Iterable, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
@@ -74,6 +74,7 @@ class Node:
     compiled: Compiled | None = None
     is_view: bool = False  # the script made it with `reshape`, `detach` or a contiguous index, so it owns no memory
     origin: int = -1  # finds the traced call in each step that has this graph
+    columns: Any = None  # its `Split`, if it runs by the columns of a table whatever else is cut
 
     def __repr__(self) -> str:
         return f"{self.op.name}({', '.join(map(repr, self.inputs))})"
@@ -85,7 +86,7 @@ class Node:
 
     def on(self, inputs: Sequence[Value], specs: Sequence[Spec] | None = None, op: Operator | None = None) -> Node:
         """A node like this one, with outputs of its own."""
-        marks = self.recording, self.training, self.block, self.compiled, self.is_view, self.origin
+        marks = self.recording, self.training, self.block, self.compiled, self.is_view, self.origin, self.columns
         node = Node(op or self.op, tuple(inputs), (), *marks)
         node.outputs = tuple(
             Value(spec, node, like.requires_grad, origin=like.origin)

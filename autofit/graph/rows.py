@@ -75,7 +75,7 @@ class Split(NamedTuple):
 
     inputs: tuple[Rows | None, ...]  # None: each part reads all of it, and the parts' gradients add up
     outputs: tuple[Rows, ...]  # of its first outputs; empty for a reduction
-    reduction: str | None = None  # the result is the parts' "sum" or "max", or their "mean" weighted by size
+    reduction: str | None = None  # the result is the parts' "sum", "max" or LOGSUMEXP, or their "mean" weighted by size
     resize: Resize | None = None  # where attributes spell out a size
     window: Window | None = None
     carried: tuple[tuple[int, int], ...] = ()  # of a scan: inputs that are those outputs of the part before

@@ -45,6 +45,10 @@ def arrays_on(param: Parameter, ctx: mx.Context) -> tuple[NDArray | None, NDArra
     return param._data[index], None if param._grad is None else param._grad[index]
 
 
+def weights_of(param: Parameter) -> list[NDArray]:
+    return list(param._data or ())
+
+
 def gradients_of(param: Parameter) -> list[NDArray]:
     return list(param._grad or ())
 
@@ -67,6 +71,10 @@ def graph_identity(block: HybridBlock) -> Hashable:
 
 def owns(param: Parameter, array: NDArray) -> bool:
     return any(array is own for own in param._data or ())
+
+
+def is_sparse(param: Parameter) -> bool:
+    return bool(param._stype != "default")
 
 
 def has_sparse_gradient(param: Parameter) -> bool:

@@ -19,8 +19,11 @@ from mxnet.gluon import Block, HybridBlock, Parameter, Trainer
 from mxnet.ndarray import NDArray, register
 from mxnet.ndarray._internal import CachedOp
 
+from ..graph.nodes import Operator
 from . import graphs
+from .calling import invoke
 from .interrupts import interruptible
+from .native import storage_id
 from .patching import patched
 
 Original = Callable[..., Any]
@@ -126,7 +129,7 @@ class Listener(Protocol):
     def before_waiting(self) -> None: ...
 
 
-def _through(method: Callable[..., Any]) -> Callable[[Original], Original]:
+def through(method: Callable[..., Any]) -> Callable[[Original], Original]:
     def wrap(original: Original) -> Original:
         return functools.wraps(original)(interruptible(method, original))
 
@@ -180,15 +183,15 @@ def listening(listener: Listener) -> Iterator[None]:
         listener.before_write(None if position is None else _handles_in(arguments[position]))
 
     patches = [
-        *((kind, "__call__", _through(listener.call_block)) for kind in _holders(Block, "__call__")),
-        *((kind, _COMPILED, _through(listener.call_hybridized)) for kind in _holders(HybridBlock, _COMPILED)),
-        (CachedOp, "__call__", _through(listener.call_compiled)),
-        (mx.autograd.Function, "__call__", _through(listener.call_function)),
-        (register, "_imperative_invoke", _through(listener.invoke)),
-        (Parameter, "_finish_deferred_init", _through(listener.initialise)),
-        (Parameter, "data", _through(data)),
-        (Parameter, "row_sparse_data", _through(data)),
-        (mx.autograd, "mark_variables", _through(listener.mark_variables)),
+        *((kind, "__call__", through(listener.call_block)) for kind in _holders(Block, "__call__")),
+        *((kind, _COMPILED, through(listener.call_hybridized)) for kind in _holders(HybridBlock, _COMPILED)),
+        (CachedOp, "__call__", through(listener.call_compiled)),
+        (mx.autograd.Function, "__call__", through(listener.call_function)),
+        (register, "_imperative_invoke", through(listener.invoke)),
+        (Parameter, "_finish_deferred_init", through(listener.initialise)),
+        (Parameter, "data", through(data)),
+        (Parameter, "row_sparse_data", through(data)),
+        (mx.autograd, "mark_variables", through(listener.mark_variables)),
         (mx.autograd, "_parse_head", lambda _: _parse_head),
         (_LIB, "MXAutogradBackwardEx", lambda _: interruptible(backward)),
         (_LIB, "MXAutogradMarkVariables", _after(marking)),
@@ -223,7 +226,7 @@ def diverting(listener: Any) -> Iterator[None]:
     ]
     with contextlib.ExitStack() as stack:
         for owner, name, method in patches:
-            stack.enter_context(patched(owner, name, _through(functools.partial(divert, method))))
+            stack.enter_context(patched(owner, name, through(functools.partial(divert, method))))
         yield
 
 
@@ -246,6 +249,34 @@ def before_horovod_writes(action: Callable[[Iterable[int]], None]) -> Iterator[N
 
 
 @contextlib.contextmanager
+def horovod_on_the_host(is_wanted: Callable[[NDArray], bool], on_host: Callable[[NDArray], NDArray]) -> Iterator[None]:
+    """Horovod refuses workers whose arrays lie on different kinds of device. So the wanted ones go by the host."""
+
+    def through_the_host(original: Original, inputs: Any, outputs: Any, *rest: Any) -> Any:
+        given, targets = ([graphs.from_handle(each) for each in _handles_in(group)] for group in (inputs, outputs))
+        if not any(map(is_wanted, given)):
+            return original(inputs, outputs, *rest)
+        sources = list(map(on_host, given))
+        is_in_place = list(_handles_in(inputs)) == list(_handles_in(outputs))
+        results = sources if is_in_place else list(map(on_host, targets))
+        as_given = (
+            each[0].handle if isinstance(inputs, ctypes.c_void_p) else graphs.handles(each)
+            for each in (sources, results)
+        )
+        failure = original(*as_given, *rest)
+        for result, target in zip(results, targets):
+            if storage_id(result.handle.value) != storage_id(target.handle.value):
+                invoke(Operator("_copyto"), [result], target)
+        return failure
+
+    library = sys.modules[_HOROVOD].MPI_MXNET_LIB_CTYPES
+    with contextlib.ExitStack() as stack:
+        for name in ("allreduce", "broadcast"):
+            stack.enter_context(patched(library, f"horovod_mxnet_{name}_async", through(through_the_host)))
+        yield
+
+
+@contextlib.contextmanager
 def before_using_arrays(action: Callable[[Iterable[str] | None], None]) -> Iterator[None]:
     """Calls `action` before anything can depend on a real array's contents, with the devices where they are known."""
 
@@ -259,7 +290,7 @@ def before_using_arrays(action: Callable[[Iterable[str] | None], None]) -> Itera
 
     patches = [
         (register, "_imperative_invoke", _after(invoking)),
-        *((Parameter, name, _through(asking)) for name in ("grad", "list_grad", "zero_grad", "_init_grad")),
+        *((Parameter, name, through(asking)) for name in ("grad", "list_grad", "zero_grad", "_init_grad")),
         *((_LIB, name, _after(lambda *_: action(None))) for name in {*_READERS, *_WRITERS} if hasattr(_LIB, name)),
         *((_LIB, name, _after(lambda *_: action(()))) for name in set(_WAITERS).difference(_READERS, _WRITERS)),
     ]
@@ -274,6 +305,18 @@ def before_waiting_for_an_array(action: Callable[[], None]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name in _WAITERS:
             stack.enter_context(patched(_LIB, name, _after(lambda *_: action())))
+        yield
+
+
+@contextlib.contextmanager
+def before_leaving_operators(action: Callable[[], None]) -> Iterator[None]:
+    """Calls `action` before anything but an imperative operator can read or write an array, or wait for one."""
+    names = [name for name in {*_WAITERS, *_READERS, *_WRITERS, "MXNDArrayWaitAll"} if "GradState" not in name]
+    with contextlib.ExitStack() as stack:
+        for name in filter(functools.partial(hasattr, _LIB), names):
+            stack.enter_context(patched(_LIB, name, _after(lambda *_: action())))
+        if is_horovod_loaded():
+            stack.enter_context(before_horovod_writes(lambda _: action()))
         yield
 
 
@@ -294,7 +337,7 @@ def noting_trainers(note: Callable[[Trainer], None]) -> ContextManager[None]:
         original(trainer, *args, **kwargs)
         note(trainer)
 
-    return patched(Trainer, "__init__", _through(create))
+    return patched(Trainer, "__init__", through(create))
 
 
 def noting_modules(note: Callable[[], None]) -> ContextManager[None]:
@@ -304,7 +347,7 @@ def noting_modules(note: Callable[[], None]) -> ContextManager[None]:
         note()
         original(*args, **kwargs)
 
-    return patched(mx.module.Module, "bind", _through(bind))
+    return patched(mx.module.Module, "bind", through(bind))
 
 
 def wait_for_all() -> None:

@@ -30,7 +30,7 @@ _GPU_MANAGER_OFFSET, _MOST_GPUS = _CPU_MANAGER_OFFSET + 328, 16  # the next Lazy
 _OPERATOR_INDEX_OFFSET, _ATTRIBUTE_BYTES = 152, 40  # of nnvm::Op::index_; a std::function with its priority
 ENGINE_STOP, ENGINE_START, MANAGER_REQUEST, STORAGE_DIRECT_FREE = 1, 2, 0, 3  # places in the virtual tables
 TEMP_SPACE = 1  # ResourceRequest::kTempSpace
-_CPU = 1  # Context::kCPU
+_CPU, GPU, CPU_PINNED = 1, 2, 3  # Context::DeviceType
 
 
 class Context(ctypes.Structure):
@@ -250,6 +250,18 @@ def knows_foreign_memory() -> bool:
 
 
 @_probe
+def knows_chunks() -> bool:
+    """A chunk begins with its storage's handle, and `delay_alloc` follows `static_data`."""
+    with _scratch() as make:
+        chunks = [peek(_new(make, is_delayed)).value for is_delayed in (True, False)]
+        handles = [peek(chunk, Handle) for chunk in chunks]
+        found = [(bool(each.dptr), each.size, each.ctx.dev_type) for each in handles]
+        flags = [peek(chunk + variable_offset() + WORD + 1, ctypes.c_uint8).value for chunk in chunks]
+    is_known = knows_foreign_memory() and knows_storage_counts() and knows_engine()
+    return is_known and found == [(False, 8, _CPU), (True, 8, _CPU)] and flags == [1, 0]
+
+
+@_probe
 def knows_storage_counts() -> bool:
     """The control block of `NDArray::ptr_` has a virtual table, the number of owners, and that of weak references."""
 
@@ -293,6 +305,7 @@ def missing() -> list[str]:
         knows_thread_resources: "handing the workspaces and generators of a thread that has ended to the next",
         knows_foreign_memory: "telling which arrays other libraries can write to",
         knows_storage_counts: "counting the results that the script keeps",
+        knows_chunks: "keeping weights, gradients and optimizer state off a card",
         knows_graph_nodes: "telling which arrays are in a recorded graph",
     }
     return [ability for is_known, ability in abilities.items() if not is_known()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import weakref
-from typing import Any, Callable, Iterable, NamedTuple
+from typing import Any, Callable, Container, Iterable, Iterator, NamedTuple
 
 import mxnet as mx
 import numpy as np
@@ -14,6 +14,10 @@ from mxnet.ndarray import NDArray
 
 from . import stores
 from .blocks import arrays_on
+
+# These are written as array arithmetic, and hold so many temporaries of a weight's size while they update it.
+_TEMPORARIES = {"LAMB": 1, "LBSGD": 2, "SGLD": 3, "GroupAdaGrad": 3, "DCASGD": 5}
+_TEMPORARIES.update(dict.fromkeys(["AdaGrad", "AdaDelta", "Adamax", "Nadam"], 4))
 
 
 def existing_trainers() -> list[Trainer]:
@@ -66,8 +70,10 @@ def updater_on(trainer: Trainer, ctx: mx.Context) -> Any:
     return trainer._updaters[trainer._contexts.index(ctx)] if is_own else None
 
 
-def trainer_bytes(trainer: Trainer, ctx: mx.Context, allocated: Callable[[int], int]) -> TrainerBytes:
-    """What the trainer and its store hold on a device."""
+def trainer_bytes(
+    trainer: Trainer, ctx: mx.Context, allocated: Callable[[int], int], away: Container[Parameter] = ()
+) -> TrainerBytes:
+    """What the trainer and its store hold on a device. The state of the parameters in `away` is not there."""
     weights, store = _trained_weights(trainer, ctx), stores.store_of(trainer)
     if not weights:
         return TrainerBytes()
@@ -78,12 +84,55 @@ def trainer_bytes(trainer: Trainer, ctx: mx.Context, allocated: Callable[[int], 
     merged = {index: padded[index] for index in stores.merged_on(trainer, ctx).intersection(padded)}
     update = state_bytes(trainer._optimizer, [max(padded.values(), key=lambda each: each[0])])
     is_elsewhere = hasattr(updater_on(trainer, ctx), "put_away") or (store.updates and store.is_remote)
-    total = 0 if is_elsewhere else state_bytes(trainer._optimizer, (merged if store.updates else padded).values())
+    here = merged if store.updates else {at: each for at, each in padded.items() if trainer._params[at] not in away}
+    total = 0 if is_elsewhere else state_bytes(trainer._optimizer, here.values())
     # The memory tracker counts a row-sparse weight's copy with the weight.
     dense = (size * np.dtype(dtype).itemsize for at, (size, dtype) in merged.items() if weights[at].stype == "default")
     total += stores.copies_where_merged(trainer) * sum(dense)
-    updated = trainer._kv_initialized and (trainer._update_on_kvstore or trainer._updaters[0].states)
-    return TrainerBytes(total, 0, update) if updated else TrainerBytes(0, total, update)
+    return TrainerBytes(total, 0, update) if has_updated(trainer) else TrainerBytes(0, total, update)
+
+
+def states_on(trainer: Trainer, ctx: mx.Context) -> Iterator[tuple[Parameter, NDArray, list[NDArray] | None]]:
+    """Each parameter that the trainer updates there, with its weight and its state; None until that is made."""
+    if (updater := updater_on(trainer, ctx)) is not None:
+        for index, weight in _trained_weights(trainer, ctx).items():
+            state = _arrays_in(updater.states[index]) if index in updater.states else None
+            yield trainer._params[index], weight, state
+
+
+def has_updated(trainer: Trainer) -> bool:
+    return bool(trainer._kv_initialized and (trainer._update_on_kvstore or trainer._updaters[0].states))
+
+
+def _weights(trainer: Trainer) -> list[tuple[int, Any]]:
+    """The number of elements and the type of each that it updates."""
+    return [(abs(math.prod(param.shape or (0,))), param.dtype) for param in trainer._params if param.grad_req != "null"]
+
+
+def largest_weight(trainer: Trainer) -> int:
+    """In bytes."""
+    return max((size * np.dtype(dtype).itemsize for size, dtype in _weights(trainer)), default=0)
+
+
+def bytes_in_store(trainer: Trainer) -> int:
+    """What a store that sums on the host takes there."""
+    weights, store = _weights(trainer), stores.store_of(trainer)
+    state = state_bytes(trainer._optimizer, weights) if store.updates and not store.is_remote else 0
+    return state + stores.copies_on_the_host(trainer) * sum(size * np.dtype(dtype).itemsize for size, dtype in weights)
+
+
+def optimizer_of(trainer: Trainer) -> mx.optimizer.Optimizer:
+    return trainer._optimizer
+
+
+def devices_of(trainer: Trainer) -> list[mx.Context]:
+    return list(trainer._contexts or ())
+
+
+def temporaries(optimizer: mx.optimizer.Optimizer) -> int:
+    """How many arrays of a weight's size it holds while it updates that. Of the script's own, it is a guess."""
+    kind = type(optimizer)
+    return _TEMPORARIES.get(kind.__name__, 0) if kind.__module__.startswith("mxnet.") else max(_TEMPORARIES.values())
 
 
 def set_up_store(trainer: Trainer) -> None:

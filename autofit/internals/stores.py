@@ -68,6 +68,51 @@ def copies_where_merged(trainer: Trainer) -> int:
     return buffers + (store.updates and not store.is_remote)
 
 
+def sums_on_cards(trainer: Trainer) -> bool:
+    kind = store_of(trainer).kind
+    return ("device" in kind or kind == "nccl") and (len(trainer._contexts) > 1 or "dist" not in kind)
+
+
+def hindrance(trainer: Trainer) -> str | None:
+    """What keeps the store from summing on the host instead, with the remedy."""
+    kind, is_made = (
+        store_of(trainer).kind,
+        trainer._kv_initialized or not isinstance(trainer._kvstore_params["kvstore"], str),
+    )
+    if "dist" in kind:
+        return f'the script has made a "{kind}" store. Give it kvstore="{_on_the_host(kind)}"' if is_made else None
+    if trainer._compression_params:
+        return "MXNet compresses gradients only on the cards. Leave out compression_params"
+    if trainer._contains_sparse_weight and trainer._kv_initialized:
+        return 'it holds row-sparse weights already. Give the Trainer kvstore="local"'
+    return None
+
+
+def _on_the_host(kind: str) -> str:
+    return kind.replace("_device", "") if "dist" in kind else "local"
+
+
+def sum_on_the_host(trainer: Trainer) -> None:
+    """Replaces the store by the kind that keeps nothing on the cards. Whoever has made the updates goes on to."""
+    store, old = store_of(trainer), trainer._kvstore
+    trainer._kvstore_params.update(kvstore=_on_the_host(store.kind), update_on_kvstore=store.updates)
+    if old is not None:
+        trainer._reset_kvstore()
+        trainer._init_kvstore()
+        if store.updates and trainer._kvstore is not None:
+            updater = trainer._kvstore._updater
+            updater.states = {
+                key: updater.sync_state_context(each, mx.cpu()) for key, each in old._updater.states.items()
+            }
+            updater.states_synced = dict.fromkeys(updater.states, False)
+
+
+def copies_on_the_host(trainer: Trainer) -> int:
+    """Of the weights' size, in the store's buffers."""
+    store, devices = store_of(trainer), len(trainer._contexts)
+    return devices + 1 + store.updates if store.kind and devices > 1 else int(bool(store.kind))
+
+
 def leave_without_waiting() -> None:
     """A worker's store waits at exit for the other workers, which wait for this one's gradients."""
     for store in gc.get_objects():

@@ -38,6 +38,11 @@ class WeakStorage:
     def __bool__(self) -> bool:
         return self._owners.value > 0
 
+    @property
+    def owners(self) -> int:
+        """Arrays, views, graphs, and operators in the engine's queue."""
+        return self._owners.value
+
     def __del__(self) -> None:
         # At the interpreter's exit the module's names may be gone.
         with contextlib.suppress(AttributeError, TypeError):

@@ -17,6 +17,7 @@ from .micro_batches import MicroBatches
 from .program import Configuration, Stage
 from .scheduling import Draft
 from .strategies import NotReplayable, stages_in
+from .weights import Portions
 
 _WORTH_OFFLOADING = 256 << 10  # bytes
 _WORTH_CHECKPOINTS = 1 / 8  # of the room, in a stretch's outputs
@@ -45,7 +46,8 @@ class Sketch(NamedTuple):
 class Drafter:
     """Different ways, and the same way in less room, often arrive at the same stages. They then get the same draft."""
 
-    def __init__(self, config: Configuration) -> None:
+    def __init__(self, config: Configuration, portions: Portions) -> None:
+        self._portions = portions
         self._recall, self._backend = config.recall, replace(config.backend, measured_workspace=None)
         self._drafts: dict[Hashable, Draft] = {}
         self._sketches: dict[Draft, Sketch] = {}
@@ -58,11 +60,14 @@ class Drafter:
         return self._sketches[draft]
 
     def stretches(self, graph: Graph, splits: Splits) -> list[list[Node]]:
-        return self._recall((stretches_of, graph, *splits.items()), lambda: stretches_of(graph, splits))
+        found = self._recall(key := (stretches_of, graph, *splits.items()), lambda: stretches_of(graph, splits))
+        if not graph.away:
+            return found
+        return self._recall((self._portions, key), lambda: self._portions.stretches(graph, found, splits))
 
     def large_stretches(self, sketch: Sketch, room: int, in_parts: bool) -> list[list[Node]]:
         """Those that run whole, or else those in parts, whose activations matter."""
-        stretches = self.stretches(sketch.graph, sketch.splits)
+        stretches = [each for each in self.stretches(sketch.graph, sketch.splits) if not each[0].columns]
         stretches = [each for each in stretches if (each[0] in sketch.splits) == in_parts and len(each) > 1]
         sizes = [sum(value.nbytes for node in nodes for value in node.outputs) for nodes in stretches]
         least = min(_WORTH_CHECKPOINTS * room, max(sizes, default=0))
@@ -108,15 +113,18 @@ class Drafter:
         leaving: set[Node] = set()
         for nodes in sketch.stretches or self.stretches(graph, splits):
             layout = sketch.layouts.get(first := nodes[0])
-            if sketch.layouts and not is_as_sketched:
+            if sketch.layouts and not is_as_sketched and not first.columns:
                 layout = self._refitted(sketch, nodes, first in splits)
-            if first in splits:
+            if first.columns:
+                own = {node: node.columns for node in nodes}
+                stages.append(MicroBatches(nodes, own, self._portions.columns(graph, nodes)))
+            elif first in splits:
                 sizes = sketch.own_sizes.get(first) or sketch.sizes(splits[first].count)
                 stages.append(MicroBatches(nodes, splits, sizes, layout, sketch.across.get(first, 1)))
             elif first in graph.unrepeatable:
                 stages.append(NotReplayable(first, first.origin in graph.done))
             else:
-                stages += stages_in(nodes, layout)
+                stages += [each for stage in stages_in(nodes, layout) for each in self._portions.stages(graph, stage)]
                 for segment, fate in segments_in(nodes, layout) if layout else ():
                     leaving.update(segment if fate is Fate.OFFLOADED else ())
         offloaded = _offloaded(graph, stages, leaving, sketch.offloaded)
@@ -149,14 +157,14 @@ def _outputs(graph: Graph, nodes: Sequence[Node]) -> set[Value]:
 
 
 def _offloaded(graph: Graph, stages: Sequence[Stage], leaving: set[Node], share: float) -> frozenset[Value]:
-    """The outputs of the `leaving` nodes, and a share of what stages in parts make or read."""
-    if not (share or leaving):
+    """Weights that are away, the outputs of the `leaving` nodes, and a share of what stages in parts make or read."""
+    if not (share or leaving or graph.away):
         return frozenset(graph.streamed)
     kept = {*graph.targets, *graph.extras}
     read = {value for stage in stages for value in stage.reads if value.nbytes >= _WORTH_OFFLOADING} - kept
     by_parts = {value for stage in stages if stage.sizes for value in (*stage.reads, *stage.outputs)} & read
     crossing = [value for stage in stages for value in stage.outputs if value in by_parts]
-    found = {*graph.streamed, *(value for value in read if value.node in leaving)}
+    found = {*graph.streamed, *graph.away, *(v for v in read if v.node in leaving or v in graph.fetched_weights)}
     left = share * sum(value.nbytes for value in crossing)
     for value in crossing:
         if left > 0:

@@ -9,6 +9,7 @@ from typing import AbstractSet, Callable, Hashable, Iterator, Mapping, Sequence
 
 from ..graph.graph import Graph, device_of
 from ..graph.nodes import Node, Value
+from ..graph.operators.own import LOGSUMEXP
 from ..graph.rows import Rows, Split
 from ..splitting.assignment import assign_across
 from . import costs, pooling, timing
@@ -78,6 +79,9 @@ class MicroBatches(Stage):
         self._own_splits = tuple(map(splits.__getitem__, self.nodes))
         self.has_halos = any(split.window for split in self._own_splits)
         self.is_a_scan = any(split.carried for split in self._own_splits)
+        self.is_by_columns = bool(self.nodes[0].columns)
+        self.logsumexps = [node.outputs[0] for node in self.nodes if splits[node].reduction == LOGSUMEXP]
+        self.goes_forward_first = self.is_a_scan or bool(self.logsumexps)
         self.tilings: dict[Step, Tiling] = {}
 
     @property
@@ -132,7 +136,8 @@ class MicroBatches(Stage):
         size, demands = config.backend.allocated, [part.program.demand for part in tiling.kinds]
         stored = sum(size(each.nbytes) for each in set(step.makes) if each not in config.offloaded)
         states = sum(size(carry.given.nbytes) for carry in tiling.usual.carries)
-        kept = states * len(self._sizes) * (not step.is_last)
+        terms = sum(size(value.nbytes) for value in self.logsumexps)
+        kept = (states + terms) * len(self._sizes) * (not step.is_last)
         return Demand(
             stored + kept + states + max(self._peak(step, part, config) for part in tiling.kinds),
             kept,
@@ -183,7 +188,8 @@ class MicroBatches(Stage):
         elif self.has_halos:
             shape = f"{count} strips with halos"
         else:
-            shape = f"{count} parts of {largest} of {sum(self._sizes)} {'steps in time' if self.is_a_scan else 'rows'}"
+            unit = "steps in time" if self.is_a_scan else "columns" if self.is_by_columns else "rows"
+            shape = f"{count} parts of {largest} of {sum(self._sizes)} {unit}"
         tiles = {len(inner) for tiling in self.tilings.values() if (inner := tiling.usual.program.stages[0].sizes)}
         return (
             shape

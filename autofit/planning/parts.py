@@ -52,8 +52,8 @@ class Part:
 
 
 class _Maker:
-    def __init__(self, region: Region, is_nested: bool) -> None:
-        self._region, self._is_nested = region, is_nested
+    def __init__(self, region: Region, is_nested: bool, away: AbstractSet[Value]) -> None:
+        self._region, self._is_nested, self._away = region, is_nested, away
         self.nodes: list[Node] = []
         self.made: dict[Value, tuple[Value, Interval]] = {}
         self.cut: dict[tuple[Value, Rows | None], Value] = {}
@@ -72,7 +72,7 @@ class _Maker:
     def _input(self, value: Value, rows: Rows | None) -> tuple[Value, Interval]:
         run = self._region.read(value, rows) if rows else self._region.cells
         if (value, rows) not in self.cut:
-            is_a_parts = self._is_nested and value.origin is None and not value.name
+            is_a_parts = value in self._away or (self._is_nested and value.origin is None and not value.name)
             spec = value.spec._replace(shape=rows.of_part(value.shape, run.length)) if rows else value.spec
             self.cut[value, rows] = (
                 Value(spec, None, value.requires_grad) if rows or value.node or is_a_parts else value
@@ -109,7 +109,7 @@ def _cropped(build: Builder, value: Value, rows: Rows, run: Interval, wanted: In
 def part_of(
     step: Step, splits: Mapping[Node, Split], region: Region, graph: Graph, is_nested: bool, schedule: Schedule
 ) -> Part:
-    maker = _Maker(region, is_nested)
+    maker = _Maker(region, is_nested, graph.away)
     carries = [carry for node in step.stage.nodes for carry in maker.add(node, splits[node])]
     states, outputs, own = {carry.last for carry in carries}, {}, {}
     for value in (each for each in dict.fromkeys((*step.makes, *step.heads)) if each not in states):
@@ -123,7 +123,9 @@ def part_of(
         heads += [carry.left for carry in carries if carry.last.node in graph.flowing and carry.left.requires_grad]
     if step.is_first:
         targets += [carry.left for carry in carries]
-    inner = replace(graph, nodes=maker.nodes, targets=targets, heads=heads, extras=(), streamed=frozenset())
+    inner = replace(
+        graph, nodes=maker.nodes, targets=targets, heads=heads, extras=(), streamed=frozenset(), away=frozenset()
+    )
     masked = (node for node in step.stage.nodes if traits.drops_out(node.op, node.training))
     dropouts = {traits.mask_key(node): (node, splits[node].outputs[0]) for node in masked}
     inputs = {value: key for key, value in maker.cut.items()}

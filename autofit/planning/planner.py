@@ -9,17 +9,22 @@ from dataclasses import replace
 from typing import Callable, Iterator, NamedTuple, Sequence
 
 from ..graph.graph import Graph
-from ..splitting.assignment import Assignment
+from ..splitting.assignment import Assignment, assign_rows
+from ..splitting.columns import by_columns, tables_of
 from . import costs, pooling, timing
 from .drafting import Drafter, is_live
 from .program import Program
 from .request import Request
 from .scheduling import Draft, leanest, rescheduled
 from .ways import Ways
+from .weights import Portions
 
 _NEGLIGIBLE = 0.01  # seconds in each step, for which no further way is tried
 _UPGRADES: Sequence[dict[str, int]] = {"sums_at_once": True}, {"bulk_scale": 1}, {"bulk_scale": 3}
 _FEW_SAMPLES = 4
+_PORTIONS = 1, 1 / 4  # of the room, by which the weights are divided
+_MOST_WHOLE = 1 / 3  # of the room, for a table that comes to the card whole
+_SLOW = 2  # times plain Gluon's step, from which a table's columns are tried too
 _QUIETER_TRIES = 3
 _NOTABLE_REFILLS = 0.08  # of a step
 _LEAST_SHRINKING, _MOST_SHRINKING = 0.95, 0.6  # of the room, from one of those tries to the next
@@ -115,17 +120,39 @@ class Planner:
 
     def __init__(self, graph: Graph, rows: Assignment, request: Request) -> None:
         self._graph, self._rows, self._request = graph, rows, request
-        self._drafter = Drafter(request.config)
+        self._drafters: list[Drafter] = []
         self._plain = costs.of_plain_gluon(graph, request.config.backend)
         self._seconds: dict[Draft, float] = {}  # of those that fit
         self._too_large: list[Draft] = []
 
     @property
     def tries(self) -> int:
-        return self._drafter.tries
+        return sum(drafter.tries for drafter in self._drafters)
 
     def choose(self) -> Program:
         """If nothing fits, the leanest."""
+        traced, request = (self._graph, self._rows), self._request
+        for share in _PORTIONS if self._graph.away else _PORTIONS[:1]:
+            portions = Portions(max(1, int(share * request.room)), request.recompute is not False)
+            tables = tables_of(traced[0], portions.least_table) if request.may_split else []
+            must_be_cut = any(each in traced[0].away and each.nbytes > _MOST_WHOLE * request.room for each in tables)
+            if not must_be_cut:
+                self._search(*traced, portions)
+            is_slow = (
+                request.spares_time and not request.micro_batches and self._best > _SLOW * self._plain + _NEGLIGIBLE
+            )
+            if tables and (is_slow or not self._seconds):
+                if (graph := by_columns(traced[0], portions.least_table)) is not None:
+                    self._search(graph, assign_rows(graph)._replace(batches=traced[1].batches), portions)
+                elif must_be_cut:
+                    self._search(*traced, portions)
+            if self._seconds:
+                return min(self._seconds, key=self._seconds.__getitem__).program
+        return leanest(self._too_large).program
+
+    def _search(self, graph: Graph, rows: Assignment, portions: Portions) -> None:
+        self._graph, self._rows = graph, rows
+        self._drafters.append(Drafter(self._request.config, portions))
         facts = self._facts()
         policies = [FIXED_POLICY, *[POLICY[1:]] * self._request.may_lower] if Fact.FIXED in facts else [POLICY]
         for policy in policies:
@@ -133,8 +160,7 @@ class Planner:
             for ways in policy, [way._replace(is_lean=True, compiles=False) for way in policy]:
                 self._follow(ways, facts)
                 if self._seconds:
-                    return min(self._seconds, key=self._seconds.__getitem__).program
-        return leanest(self._too_large).program
+                    return
 
     def _facts(self) -> Fact:
         graph, request, splits = self._graph, self._request, self._rows.splits
@@ -158,9 +184,16 @@ class Planner:
         for way in policy:
             is_allowed = way.needs in facts and not way.unless & facts
             worth = way.on_a_card if is_a_card else way.on_a_cpu
-            is_worth_it = self._request.spares_time and self._best > worth * self._plain + _NEGLIGIBLE
+            is_worth_it = self._request.spares_time and self._best > worth * self._plain + self._inevitable
             if is_allowed and (is_worth_it or not self._seconds):
                 self._try(way)
+
+    @property
+    def _inevitable(self) -> float:
+        """The seconds that no way can save: weights that are away come in each pass, and their gradients leave."""
+        graph = self._graph
+        nbytes = sum(value.nbytes for value in graph.away if value in graph.readers) * (3 if graph.heads else 1)
+        return _NEGLIGIBLE + costs.of_moving(nbytes, self._request.config.backend)
 
     @property
     def _best(self) -> float:
@@ -173,7 +206,7 @@ class Planner:
         config = replace(request.config, backend=backend, compiles=way.compiles, bulk_scale=int(not way.is_lean))
         request = replace(request, config=config)
         for _ in range(1 + _QUIETER_TRIES):
-            found = list(way.search(Ways(self._graph, self._rows, request, self._drafter)))
+            found = list(way.search(Ways(self._graph, self._rows, request, self._drafters[-1])))
             fitting = [self._timed(draft) for draft in found if draft.fits(request.room)]
             self._too_large += found * (not fitting)
             if not fitting or request.pool_room is None or request.micro_batches:

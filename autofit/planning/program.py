@@ -192,7 +192,8 @@ class Stage(ABC):
     """Some nodes, and one way to run them."""
 
     holds = False  # whether it keeps what backward needs from its first run, or else runs again
-    is_a_scan = False  # its backward pass starts from states that an earlier forward pass has left
+    is_a_scan = False
+    goes_forward_first = False  # its backward pass starts from what an earlier forward pass has left of each part
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.nodes = tuple(nodes)

@@ -52,7 +52,7 @@ def _scaled_sums(stages: Sequence[Stage], differentiated: Sequence[Stage], graph
     nodes = {
         node
         for stage in differentiated
-        if stage.sizes and not (stage.is_a_scan or stage in others)
+        if stage.sizes and not (stage.goes_forward_first or stage in others)
         for node in stage.nodes
     }
     sums = [value for value in tail.reads if value.node in nodes]
@@ -83,7 +83,7 @@ def _steps(graph: Graph, stages: Sequence[Stage]) -> list[Step]:
 
     sums = _scaled_sums(stages, differentiated, graph)
     early = _needed_by(stages, differentiated, but=set(sums)).union(
-        stage for stage in differentiated if stage.is_a_scan
+        stage for stage in differentiated if stage.goes_forward_first
     )
     held = {stage for stage in early if stage.holds and heads[stage]}
     steps = [step(stage, Action.RECORD if stage in held else Action.FORWARD) for stage in stages if stage in early]
@@ -298,7 +298,7 @@ def _ledger(graph: Graph, steps: Sequence[Step], config: Configuration, uses: co
             passing += nbytes * (not step.stage.sizes and (is_away or not is_new))
             if is_new:
                 gradients[value] = nbytes
-                live, away = live + nbytes * (not is_away), away + nbytes * is_away
+                live, away = live + nbytes * (not is_away), away + nbytes * (is_away and value not in graph.away)
         ones = [head for head in step.heads if head not in gradients] if step.differentiates else []
         passing += sum(size(head.nbytes) for head in ones if not step.stage.sizes)
         during.append(live + passing)
@@ -340,8 +340,12 @@ def _with_transfers(steps: Sequence[Step], demands: Sequence[Demand], config: Co
         if config.offloaded and not step.stage.sizes:
             fetched, ahead = away(value for value in step.reads if value not in at_hand), away(step.fetches_ahead)
             sent = away(step.makes)
+        work = found.cost
+        if config.offloaded and not step.stage.sizes and step.differentiates:  # the gradients of weights that are away
+            gradients = away(value for value in step.variables if value.node is None)
+            work, moved = work + costs.of_moving(gradients, config.backend), moved + gradients
         seconds += costs.of_moving(fetched + sent * (not step.downloads_go_on), config.backend)
-        seconds += max(found.cost, costs.of_moving(max(ahead, leaving), config.backend))
+        seconds += max(work, costs.of_moving(max(ahead, leaving), config.backend))
         moved, leaving, at_hand = (
             moved + found.moved + fetched + ahead + sent,
             sent * step.downloads_go_on,

@@ -40,7 +40,7 @@ def _faults(program: Program, room: int | None, may_split_batchnorm: bool) -> It
         if isinstance(stage := step.stage, MicroBatches):
             yield from _of_parts(stage, may_split_batchnorm)
             yield from _of_regions(stage, stage.tilings[step], {*step.makes, *step.heads})
-            if stage.is_a_scan and step.differentiates and step.is_first:
+            if stage.goes_forward_first and step.differentiates and step.is_first:
                 yield f"the states of {stage.nodes[0].label} are read before they exist"
     if room is not None and program.need > room:
         yield f"the peak of {program.need:,} bytes passes the room of {room:,}"
@@ -68,7 +68,9 @@ def _of_values(program: Program) -> Iterator[str]:
     for value in (*graph.targets, *graph.extras):
         if value.node and value not in stored:
             yield f"{value} is asked for, and not kept"
-    moved = () if program.config.is_of_a_part else program.config.offloaded  # a part's stay in the whole arrays
+    moved = () if program.config.is_of_a_part else program.config.offloaded - graph.away  # a part's stay where they are
+    if missing := next(iter(graph.away - program.config.offloaded), None):
+        yield f"{missing} is taken to be on the card, and is not"
     if theirs := next((value for value in (*made, *moved) if value.node is None), None):
         yield f"the script's array {theirs} is written to"
 

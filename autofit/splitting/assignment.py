@@ -86,7 +86,7 @@ class _Search:
         put_off: collections.deque[tuple[Node, int, Rows]] = collections.deque()
 
         def is_free(node: Node) -> bool:
-            return node not in found and node not in taken and node.origin not in self._graph.done
+            return not (node in found or node in taken or node.columns or node.origin in self._graph.done)
 
         def take(node: Node, split: Split | None) -> None:
             if split is None or any(cut and value in self._uncut for value, cut in zip(node.inputs, split.inputs)):
@@ -125,9 +125,11 @@ class _Search:
         for node in self._graph.nodes:
             if not after.isdisjoint(node.inputs):
                 after.update(node.outputs)
-                blocked.update([node] * (node not in taken or _joins(node, taken)))
+                blocked.update([node] * (not node.columns and (node not in taken or _joins(node, taken))))
             if node in found:
                 carrying.update(node.outputs if found[node].outputs else ())
+            elif node.columns:
+                carrying.update(node.outputs if not carrying.isdisjoint(node.inputs) else ())
             elif node not in self.splits and not carrying.isdisjoint(node.inputs):
                 for value in node.outputs:
                     axes = [axis for axis, size in enumerate(value.shape) if size % rows.count == 0]
@@ -184,12 +186,12 @@ class _Search:
 
 
 def _data_dependent(graph: Graph) -> list[Node]:
-    """Those that read more than parameters."""
+    """Those that read more than parameters, and do not run by columns."""
     found: dict[Node, None] = {}
     for node in graph.nodes:
         if any(value.node in found if value.node else not value.name for value in node.inputs):
             found[node] = None
-    return list(found)
+    return [node for node in found if not node.columns]
 
 
 def assign_rows(graph: Graph, finer_than: int | None = None) -> Assignment:

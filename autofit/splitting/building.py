@@ -20,7 +20,7 @@ def like(node: Node, op: Operator, inputs: Sequence[Value], specs: Sequence[Spec
 
 class Builder:
     def __init__(self, replaced: Node) -> None:
-        self._replaced = replaced
+        self._replaced, self.recording = replaced, replaced.recording
         self.nodes: list[Node] = []
 
     def __call__(self, name: str, *inputs: Value, gives: Shape | Spec | None = None, **attrs: Any) -> Value:

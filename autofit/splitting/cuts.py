@@ -27,6 +27,13 @@ def split_for_output(node: Node, position: int, rows: Rows, in_regions: bool = F
     return _split(node, len(node.inputs) + position, rows, in_regions)
 
 
+def split_by_columns(node: Node, at: int, rows: Rows) -> Split | None:
+    """As in regions, or through a weight. Arrays are numbered inputs first."""
+    return _split(node, at, rows, True) or (
+        _by(record_of(node.op).columns, node, at, rows) if traits.may_be_cut(node) else None
+    )
+
+
 def _split(node: Node, at: int, rows: Rows, in_regions: bool) -> Split | None:
     if not traits.may_be_cut(node):
         return None

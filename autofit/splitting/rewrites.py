@@ -10,7 +10,7 @@ import numpy as np
 from ..graph import traits
 from ..graph.graph import Graph, device_of
 from ..graph.nodes import Node, Operator, Spec, Value
-from ..graph.operators.own import DIVIDEND
+from ..graph.operators.own import DIVIDEND, LOOKUP
 from .building import Builder, like
 from .synchronised import Synchronised
 
@@ -65,13 +65,26 @@ def _with_zeros_for_padding(node: Node) -> list[Node]:
     return build.giving(build("broadcast_mul", *build.add(node.op, [data, own], [result]), is_real))
 
 
+def looked_up(node: Node) -> tuple[Value, Value] | None:
+    """The indices and the table, if the node takes rows of one."""
+    if node.op.name == "Embedding":
+        return node.inputs[0], node.inputs[1]
+    is_plain = node.op.name == "take" and node.op.get("axis", 0) == 0 and node.op.get("mode", "clip") == "clip"
+    return (node.inputs[1], node.inputs[0]) if is_plain and len(node.inputs[0].shape) == 2 else None
+
+
+def _on_the_host(node: Node, indices: Value, table: Value) -> Node:
+    row = Value(table.spec._replace(shape=(1, table.shape[1])), None, table.requires_grad, table.name, table.origin)
+    return node.on([indices, row], op=Operator(LOOKUP))
+
+
 def _count_like(label: Value) -> Spec:
     return label.spec._replace(shape=(1,), dtype=np.dtype("int32"))
 
 
 def simplified(graph: Graph) -> Graph:
-    """The graph that is planned. Its numbers are left open, nothing is read for its shape alone, and all uses of a
-    weight under AMP share one cast.
+    """The graph that is planned. Its numbers are left open, nothing is read for its shape alone, all uses of a
+    weight under AMP share one cast, and of a table on the host only the rows are fetched.
     """
     casts: dict[Hashable, Node] = {}
     synchronised = Synchronised()
@@ -84,6 +97,8 @@ def simplified(graph: Graph) -> Graph:
             return [casts.setdefault((inputs[0], node.outputs[0].spec, node.recording), made)]
         if node.op.name == "amp_multicast":  # a cast for each input, so that each may be cut in its own way
             return [_cast(node, value, output) for value, output in zip(inputs, node.outputs)]
+        if graph.away and (lookup := looked_up(made)) and lookup[1] in graph.away:
+            return [_on_the_host(made, *lookup)]
         if node.op.name == "shape_array":
             return _constant(node, inputs[0].shape)
         if node.op.name == "SoftmaxOutput" and node.op.get("normalization", "null") != "null":

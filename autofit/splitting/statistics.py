@@ -14,7 +14,7 @@ from ..graph import traits
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Operator, Spec, Value
 from ..graph.operators.layers import normalised_axes
-from ..graph.operators.own import COEFFICIENTS, MOMENTS
+from ..graph.operators.own import COEFFICIENTS, LOGSUMEXP, MOMENTS
 from ..graph.rows import Rows, Split
 from .assignment import Splits
 from .building import Builder, like
@@ -132,13 +132,15 @@ def _l2_normalization(build: Builder, node: Node, x: Value, _: int) -> Sequence[
     return [build.cast(build("broadcast_mul", wide, inverse), x.spec.dtype)]
 
 
+def logsumexp(build: Builder, x: Value, axis: int) -> Value:
+    return build(LOGSUMEXP, x, gives=(*x.shape[:axis], 1, *x.shape[axis + 1 :]), axis=axis)
+
+
 def _softmax(build: Builder, node: Node, x: Value, axis: int) -> Sequence[Value]:
     wide = _widened(build, x)
     if node.op.get("temperature") is not None:
         wide = build("_div_scalar", wide, scalar=node.op.attrs["temperature"])
-    shifted = build("broadcast_sub", wide, _reduced(build, "max", build("BlockGrad", wide), [axis]))
-    total = _reduced(build, "sum", build("exp", shifted), [axis])
-    logarithms = build("broadcast_sub", shifted, build("log", total))
+    logarithms = build("broadcast_sub", wide, logsumexp(build, wide, axis))
     return [build.cast(logarithms if node.op.name == "log_softmax" else build("exp", logarithms), x.spec.dtype)]
 
 

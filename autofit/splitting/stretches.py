@@ -16,13 +16,15 @@ from ..graph.rows import Split
 
 def stretches_of(graph: Graph, splits: Mapping[Node, Split]) -> list[list[Node]]:
     """In an order in which they can run. A node that runs whole and only once is a stretch of its own."""
+    splits = {**splits, **{node: node.columns for node in graph.nodes if node.columns}}
     alone = {node for node in graph.unrepeatable if node not in splits}
 
     def flows(source: Node, reader: Node, position: int) -> bool:
         if source not in splits or reader not in splits:
             return not (source in splits or reader in splits or source in alone or reader in alone)
         rows = splits[source].made(source.outputs.index(reader.inputs[position]))
-        return rows is not None and rows == splits[reader].inputs[position]
+        is_alike = bool(source.columns) == bool(reader.columns)
+        return is_alike and rows is not None and rows == splits[reader].inputs[position]
 
     links = [
         (value.node, node, flows(value.node, node, position))
@@ -56,12 +58,20 @@ def _levels(graph: Graph, links: list[tuple[Node, Node, bool]]) -> dict[Node, in
         readers[source].append((reader, not is_flow))
     levels: dict[Node, int] = {}
 
+    latest: dict[Node, int] = {}
+
     def place_late(nodes: list[Node]) -> None:
         for node in reversed(nodes):
             levels[node] = min((levels[each] - gap for each, gap in readers[node] if each in levels), default=0)
+            levels[node] = min(levels[node], latest.get(node, 0)) if latest else levels[node]
 
     main = ancestors(graph.heads or graph.targets)
-    place_late([node for node in graph.nodes if node in main])
+    place_late(ordered := [node for node in graph.nodes if node in main])
+    # What passes between operators by columns is too large to store, so they stay together.
+    tied = [(source, reader) for source, reader, is_flow in links if is_flow and reader.columns and reader in main]
+    while apart := {reader: levels[source] for source, reader in tied if levels[source] < levels[reader]}:
+        latest.update(apart)
+        place_late(ordered)
     for node in graph.nodes:
         if node not in main and (after := [levels[each] + gap for each, gap in sources[node] if each in levels]):
             levels[node] = max(after)

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import gc
 import math
 import weakref
-from typing import Iterable, NamedTuple
+from typing import Container, Iterable, NamedTuple
 
 import mxnet as mx
-from mxnet.gluon import Block, Parameter
+from mxnet.gluon import Block, Parameter, Trainer
 from mxnet.ndarray import NDArray
 
 from ..devices import recovery
 from ..devices.accounts import Account
-from ..internals import blocks, native, optimizers
+from ..internals import blocks, native, optimizers, places
 from ..internals.arrays import computing_device, spec_of
 from ..internals.nesting import nbytes
 from ..options import Options
@@ -108,7 +109,10 @@ class MemoryTracker:
         self._persistent: dict[str, Persistent] = {}
         self._after_collecting: dict[str, int] = {}  # what stood on each device then
         self._noted: weakref.WeakSet[Block] = weakref.WeakSet()
-        self._counted: tuple[int, int] | None = None
+        self._counted: tuple[int, ...] | None = None
+        self.initialised: weakref.WeakSet[Parameter] = weakref.WeakSet()  # whether they have been traced or not
+        self.crowded: Container[str] = ()  # where those count too
+        self.states_away: dict[str, weakref.WeakSet[Parameter]] = collections.defaultdict(weakref.WeakSet)  # by device
 
     def account(self, device: str) -> Account:
         if device not in self.accounts:
@@ -132,7 +136,7 @@ class MemoryTracker:
         self._counted = None
 
     def persistent(self, device: str) -> Persistent:
-        if self._counted != (counted := (len(self._tape.params), len(self._fittings()))):
+        if self._counted != (counted := (len(self._tape.params), len(self._fittings()), places.moves())):
             self._counted, self._persistent = counted, {}
         if device not in self._persistent:
             account = self.account(device)
@@ -147,13 +151,24 @@ class MemoryTracker:
             self._persistent[device] = found
         return self._persistent[device]
 
-    def _count(self, account: Account) -> Persistent:
-        fittings, ctx = self._fittings(), account.ctx
+    def _trained(self) -> tuple[set[Parameter], set[Trainer]]:
+        fittings = self._fittings()
         own = {param for fitting in fittings for param in fitting.net.collect_params().values()}
         trainers = {trainer for fitting in fittings for trainer in fitting.trainers}
         trainable = own.union(self._tape.params) if self._coverage.is_total else own
         trainers.update(filter(None, map(optimizers.trainer_of, trainable)))
         own.update(param for trainer in trainers for param in optimizers.trained_params(trainer))
+        return own, trainers
+
+    def trainers(self) -> set[Trainer]:
+        return self._trained()[1]
+
+    def params(self) -> list[Parameter]:
+        """All that are known."""
+        return sorted(self._trained()[0].union(self._tape.params, self.initialised), key=lambda param: param.name)
+
+    def _count(self, account: Account) -> Persistent:
+        (own, trainers), ctx, away = self._trained(), account.ctx, self.states_away[account.name]
 
         def held(array: NDArray, is_gradient: int) -> int:
             """A row-sparse weight shows only the rows that were pulled, but is whole here and in the store."""
@@ -161,11 +176,12 @@ class MemoryTracker:
 
         def size(params: Iterable[Parameter], which: int) -> int:
             arrays = (blocks.arrays_on(param, ctx)[which] for param in params)
-            return sum(account.backend.allocated(held(array, which)) for array in arrays if array is not None)
+            here = (array for array in arrays if array is not None and not places.is_away(array))
+            return sum(account.backend.allocated(held(array, which)) for array in here)
 
         with mx.autograd.pause():
-            states = [optimizers.trainer_bytes(trainer, ctx, account.backend.allocated) for trainer in trainers]
-        others = set(self._tape.params) - own
+            states = [optimizers.trainer_bytes(trainer, ctx, account.backend.allocated, away) for trainer in trainers]
+        others = set(self._tape.params).union(self.initialised if account.name in self.crowded else ()) - own
         not_yet, update = sum(each.later for each in states), max((each.update for each in states), default=0)
         optimizer = sum(each.now for each in states) + not_yet
         return Persistent(size(own, 0), size(own, 1), optimizer, not_yet, update, size(others, 0) + size(others, 1))
@@ -186,13 +202,13 @@ class MemoryTracker:
             if (data := blocks.arrays_on(param, account.ctx)[0]) is not None and data.stype == "default":
                 weights.add(native.storage_id(data.handle.value))
         for tensor in stored:
-            if tensor.storage not in weights:
+            if tensor.storage not in weights and tensor.storage not in places.away:
                 size = tensor.spec.nbytes if tensor.spec.stype == "default" else nbytes([tensor.array])
                 size = account.backend.allocated(size) * (1 + tensor.is_variable)  # with its gradient
                 sizes[tensor.storage] = max(sizes.get(tensor.storage, 0), size)
         results = self._tape.results
         for storage, size in {**results.batches_on(account.name), **results.sizes_on(account.name)}.items():
-            if storage not in weights:
+            if storage not in weights and storage not in places.away:
                 sizes[storage] = max(sizes.get(storage, 0), account.backend.allocated(size))
         read = sum(sizes.pop(tensor.storage, 0) for tensor in inputs if tensor.param is None)
         return read, sum(sizes.values())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from dataclasses import replace
-from typing import Hashable, Iterator
+from typing import Hashable, Iterator, Mapping
 
 from ..devices.accounts import Account, Need
 from ..execution import workspaces
@@ -12,6 +12,7 @@ from ..execution.check import Status
 from ..graph.graph import Graph
 from ..internals.arrays import computing_device
 from ..internals.storage import without_collecting
+from ..planning import costs
 from ..planning.drafting import is_live
 from ..planning.plan import Plan
 from ..planning.planner import Planner, upgraded
@@ -25,7 +26,7 @@ from ..sizes import MIB
 from ..splitting.assignment import assign_rows
 from ..splitting.rewrites import simplified
 from ..tracing.snapshots import Snapshot
-from . import explanations
+from . import explanations, settling
 from .budget import Budget
 from .decisions import CompiledPlan, Decision
 from .runtime import Runtime
@@ -36,6 +37,8 @@ _NOTABLY_MORE = 1.1  # room, for which a plan is made anew
 _HOPELESS = 1.1  # times the room
 _EASING = 0.1  # of the budget, or of the need
 _MANY_PARTS = 256
+_EXTRAS_SHARE = 1 / 16  # of the budget, for held values that may push weights off the card
+_WORTH_MOVING = 3  # times plain Gluon's step and the transfers of all that stays, for a plan that fits
 _NOTABLY_SLOW = 2  # times plain Gluon's step
 
 
@@ -67,6 +70,7 @@ class Chooser:
         devices = sorted({computing_device(device) for device in group})
         devices = [device for device in devices if device.startswith("gpu")] or devices
         kept = _kept_bytes(work)
+        settling.prepare(runtime.keeper, leaves.values(), is_training)
         budgets = {device: runtime.tracker.budget(device, leaves.values(), limit, kept) for device in devices}
         tightest = min(devices, key=lambda device: budgets[device].room)
         account, budget = runtime.tracker.account(tightest), budgets[tightest]
@@ -77,23 +81,50 @@ class Chooser:
         calls = tuple(
             (each.fitting and each.fitting.serial, each.recording, each.is_net) for each in snapshot.invocations
         )
-        key = work.key, group, adding, calls
+        away = settling.away_among(leaves)
+        key = work.key, group, adding, calls, frozenset(value.origin for value in away)
         choice = self._choices.pop(key, None)
         if self._too_large.get(key, (-1, 0)) >= (runtime.version, room):
             return None
         options = [each.fitting.options for each in snapshot.invocations if each.fitting] or runtime.tracker.defaults
         has_failed = account.ceilings[is_training].nbytes is not None
         circumstances = options, len(runtime.fittings()), has_failed, budget.total, budget.persistent.trained
-        if choice is None or not _suits(choice, room, circumstances):
+        is_unsettled = not runtime.keeper.unsettled.isdisjoint(devices)
+        if is_unsettled or choice is None or not _suits(choice, room, circumstances):
             self.searches += 1
-            search = _Search(runtime, snapshot, work.graph.on_devices(group), account, budget)
-            if not search.fits and not search.fixed:
-                if work.graph.extras:
-                    self._too_large = {
-                        **dict(list(self._too_large.items())[-_MOST_CHOICES:]),
-                        key: (runtime.version, room),
-                    }
+            traced, keeper = work.graph.on_devices(group), runtime.keeper
+            if any([keeper.release_gradients(each, lambda param: not keeper.is_trained(param)) for each in devices]):  # noqa: C419
+                return self._decision(work, group)
+
+            def settle(must_grow: bool) -> bool:
+                keeper.lend(tensor.param for call in snapshot.calls if call.result for tensor in call.inputs)
+                own = {value: tensor for value, tensor in leaves.items() if value.spec.device in group}
+                return settling.settle(
+                    keeper,
+                    traced,
+                    own,
+                    sorted(devices, key=lambda device: budgets[device].room),
+                    lambda: runtime.chastened(
+                        runtime.tracker.budget(tightest, leaves.values(), limit, kept), account, history
+                    ),
+                    lambda room: _request(runtime, snapshot, traced, account, room),
+                    must_grow,
+                )
+
+            if is_unsettled:
+                if sum(value.nbytes for value in work.graph.extras) > _EXTRAS_SHARE * budget.total:
                     return None
+                settle(must_grow=False)
+                keeper.unsettled.difference_update(devices)
+                return self._decision(work, group)
+            search = _Search(runtime, snapshot, traced.residing(away), account, budget)
+            if not search.fits and not search.fixed and work.graph.extras:
+                self._too_large = {**dict(list(self._too_large.items())[-_MOST_CHOICES:]), key: (runtime.version, room)}
+                return None
+            if keeper.serves(tightest):
+                if search.wants_room and runtime.options_of(snapshot.invocations).splits and settle(must_grow=True):
+                    return self._decision(work, group)
+            elif not search.fits and not search.fixed:
                 lacking = max(search.excess, budget.persistent.update - budget.room)
                 if is_training and lacking < budget.persistent.optimizer and runtime.offload_states(tightest):
                     return self._decision(work, group)
@@ -117,16 +148,44 @@ def _kept_bytes(work: Work) -> int:
     return masks + sum(value.nbytes for node in done for value in (*node.inputs, *node.outputs) if not value.name)
 
 
+def _fixed_sizes(runtime: Runtime, snapshot: Snapshot, batches: Mapping[int, int]) -> dict[int, int]:
+    return {rows: size for rows, size in runtime.micro_batches(snapshot.invocations, batches).items() if size < rows}
+
+
+def _request(
+    runtime: Runtime,
+    snapshot: Snapshot,
+    graph: Graph,
+    account: Account,
+    room: int,
+    fixed: Mapping[int, int] | None = None,
+) -> Request:
+    options = runtime.options_of(snapshot.invocations)
+    adding = {v for v in graph.direct if v in graph.differentiated and snapshot.tensor_of(v).grad_req == "add"}
+    return Request(
+        Configuration(workspaces.confined(account.backend, room), adding=adding),
+        room,
+        may_split=options.splits,
+        recompute=options.recompute,
+        spares_time=options.recompute is not True or options.memory_limit is not None,
+        batchnorm=options.batchnorm,
+        micro_batches=_fixed_sizes(runtime, snapshot, assign_rows(graph).batches) if fixed is None else fixed,
+        may_lower=account.ceilings[bool(graph.heads)].nbytes is not None,
+        may_offload=options.splits,
+        lean_backend=workspaces.confined(account.backend, 0),
+    )
+
+
 class _Search:
     """One run of the planner, and what the user is to be told of its result."""
 
     def __init__(self, runtime: Runtime, snapshot: Snapshot, traced: Graph, account: Account, budget: Budget) -> None:
         self._runtime, self._snapshot, self._budget, self._room = runtime, snapshot, budget, budget.allowed
         self._graph, self._options = simplified(traced), runtime.options_of(snapshot.invocations)
+        self._device = account.name
         self._rows, self._is_training = assign_rows(self._graph), bool(traced.heads)
         self._has_failed = account.ceilings[self._is_training].nbytes is not None
-        sizes = runtime.micro_batches(snapshot.invocations, self._rows.batches)
-        self.fixed = {rows: size for rows, size in sizes.items() if size < rows}
+        self.fixed = _fixed_sizes(runtime, snapshot, self._rows.batches)
         self._lacks_room_outside, self._easing = "", 0
         self._for_the_pool = self._pool_room(account)
         self._planner: Planner | None = None
@@ -134,6 +193,19 @@ class _Search:
             self._program = self._checked_program(account)
         self.excess = self._program.need - budget.free
         self.fits = self.excess <= 0
+
+    @property
+    def wants_room(self) -> bool:
+        """Whether weights or state had better leave a card: nothing fits, or the little room costs more than that."""
+        program, staying = self._program, self._budget.persistent.total
+        if not self.fits:
+            return True
+        if self._has_failed or self.fixed or staying < self._room:
+            return False
+        moving = costs.of_moving(2 * staying + program.demand.moved * bool(program.graph.away), program.config.backend)
+        return costs.of_program(program) > _WORTH_MOVING * (
+            costs.of_plain_gluon(self._graph, program.config.backend) + moving
+        )
 
     @property
     def _has_batchnorm(self) -> bool:
@@ -167,22 +239,10 @@ class _Search:
         return easing if budget.present + 2 * (need + easing) <= budget.capacity else 0
 
     def _checked_program(self, account: Account) -> Program:
-        graph, options, runtime = self._graph, self._options, self._runtime
+        graph, runtime = self._graph, self._runtime
         direct = {value: self._snapshot.tensor_of(value) for value in graph.direct if value in graph.differentiated}
-        adding = {value for value, tensor in direct.items() if tensor.grad_req == "add"}
-        request = Request(
-            Configuration(workspaces.confined(account.backend, self._room), adding=adding),
-            self._room,
-            may_split=options.splits,
-            recompute=options.recompute,
-            spares_time=options.recompute is not True or options.memory_limit is not None,
-            batchnorm=options.batchnorm,
-            micro_batches=self.fixed,
-            may_lower=self._has_failed,
-            may_offload=options.splits,
-            pool_room=self._for_the_pool,
-            lean_backend=workspaces.confined(account.backend, 0),
-        )
+        request = _request(runtime, self._snapshot, graph, account, self._room, self.fixed)
+        request = replace(request, pool_room=self._for_the_pool)
         while True:
             self._planner = Planner(graph, self._rows, request)
             program, self._planner = self._planner.choose(), None
@@ -224,6 +284,7 @@ class _Search:
         program.config.memo.clear()
         is_asked = self._options.recompute is True and self._is_training
         why = explanations.reason(program, whole, budget, bool(self.fixed), is_asked, self._has_failed, has_died)
+        why += explanations.residence(self._runtime.keeper.bytes_away(self._device))
         stages, largest = tuple(explanations.stages_of(program)), explanations.largest_whole(program)
         plans = {
             number: Plan(

@@ -15,7 +15,7 @@ from ..execution.gradients import is_sparse
 from ..execution.offloading import InNumpy
 from ..execution.run import Run
 from ..graph.nodes import Value
-from ..internals import graphs, native
+from ..internals import graphs, native, places
 from ..internals.arrays import set_to_zero, zeros
 from ..tracing.snapshots import Snapshot
 from ..tracing.tape import Call, Tape, Tensor, next_serial
@@ -66,7 +66,7 @@ class Delivery:
     def _finish_backward(self, executors: Sequence[Executor], backward: Backward) -> None:
         if backward.leaves_the_tape:
             protect_all_state(self._tape)
-        heads, head_grads = _left_to_mxnet(self._work, executors, backward)
+        heads, head_grads = _left_to_mxnet(self._work, self._run, executors, backward)
         if heads or backward.request.variables:
             merged = graphs.merged(heads, head_grads)
             recovery.wait()
@@ -100,10 +100,10 @@ def _moving(snapshot: Snapshot, origin: int, running: Sequence[Tensor]) -> Movin
     return Moving(origin, snapshot.calls[origin].op, arrays, running[0].spec)
 
 
-def mark_gradients(work: Work, executors: Sequence[Executor], backward: Backward) -> None:
+def mark_gradients(work: Work, run: Run, executors: Sequence[Executor], backward: Backward) -> None:
     """Leaves the plan's parameters as MXNet's own pass would: fresh, and zero if nothing has arrived."""
     written = {value.origin for each in executors for step in each.program.steps for value in step.variables}
-    for tensor, value in _direct(work, backward).items():
+    for tensor, value in _direct(work, run, backward).items():
         graphs.set_fresh(tensor.array)
         if value.origin not in written and tensor.grad_req == "write":
             buffer = tensor.array.grad
@@ -112,24 +112,35 @@ def mark_gradients(work: Work, executors: Sequence[Executor], backward: Backward
             )
 
 
-def _direct(work: Work, backward: Backward) -> dict[Tensor, Value]:
+def _direct(work: Work, run: Run, backward: Backward) -> dict[Tensor, Value]:
     values, seeded = map(work.snapshot.value_of, backward.leaves), {value for value, _ in work.seeds}
-    return {t: value for t, value in zip(backward.leaves, values) if value in work.graph.direct and value not in seeded}
+    apart = run.on_host.buffers.keys() - run.on_host.in_own_buffer
+    direct = (each for each in zip(backward.leaves, values) if each[1] in work.graph.direct)
+    return {tensor: value for tensor, value in direct if value not in seeded and value.origin not in apart}
 
 
 def _left_to_mxnet(
-    work: Work, executors: Sequence[Executor], backward: Backward
+    work: Work, run: Run, executors: Sequence[Executor], backward: Backward
 ) -> tuple[list[NDArray], list[NDArray]]:
     """The heads of a last pass of MXNet's own, and their gradients. With it, every variable that a plain pass would
     have reached gets its gradient, if only zeros.
     """
     snapshot = work.snapshot
     found = {value.origin: stored for executor in executors for value, stored in executor.values.gradients.items()}
-    heads, head_grads, direct = [], [], _direct(work, backward)
+    heads, head_grads, direct = [], [], _direct(work, run, backward)
     for tensor in (each for each in backward.leaves if each not in direct):
         value = snapshot.value_of(tensor)
         seeds = [gradient for each, gradient in work.seeds if each is value]
-        if value.requires_grad and graphs.is_in_graph(tensor.array):
+        if value in run.on_host and graphs.is_in_graph(tensor.array):
+            run.on_host.clear(value.origin, run.lane(tensor.spec.device))
+            gradient = run.on_host.buffers[value.origin]
+            # MXNet's pass runs where the variable truly is.
+            is_away = places.is_away(tensor.array)
+            heads.append(tensor.array)
+            head_grads.append(
+                places.copy_on_host(sum(seeds, gradient)) if is_away else places.on_its_device(sum(seeds, gradient))
+            )
+        elif value.requires_grad and graphs.is_in_graph(tensor.array):
             gradient = (
                 found[value.origin].read().astype(tensor.spec.dtype, copy=False)
                 if value.origin in found

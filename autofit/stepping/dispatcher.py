@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import threading
 from typing import Any, Callable, Hashable, Iterable, Sequence
@@ -50,6 +51,7 @@ class Dispatcher:
         self.passes = Passes(self._runner, self.state, self._end_step)
         self._runner.catch_up, self.land = self.passes.catch_up, self.passes.land
         self._persistent: dict[str, int] = {}
+        self._has_updated = False
 
     @property
     def lock(self) -> Any:
@@ -83,6 +85,7 @@ class Dispatcher:
                 self.settle()
             if not self.state.calls:
                 tape.results.large.clear()
+                self.runtime.arrivals.forget_rooms()
                 for each in {device, *(name for name in self.runtime.tracker.accounts if name[:3] == device[:3])}:
                     self._review(each, invocation.recording)
                 options = invocation.fitting and invocation.recording and invocation.fitting.options
@@ -182,6 +185,7 @@ class Dispatcher:
     def leave_fast_path(self) -> None:
         with held(self.lock):
             self.fast_paths.depart()
+            self.runtime.keeper.lend(self.tape.params)
             self.state.calls.append((0, ""))
             self.state.on(Event.TRACE)
 
@@ -244,6 +248,8 @@ class Dispatcher:
 
     def backward(self, request: BackwardRequest, heads: Sequence[Tensor]) -> None:
         head_grads = [each if each is None else graphs.twin(each) for each in request.head_grads]
+        if request.variables:
+            self.require(request.variables)
         self.passes.begin(Backward(request._replace(head_grads=head_grads), heads))
         if self.collectives.early:
             self.collectives.wait_for_other_threads()
@@ -251,11 +257,14 @@ class Dispatcher:
 
     def update(self, trainer: Trainer, update: Callable[[], None], note: Callable[[], None], may_queue: bool) -> None:
         """Makes the trainer's update, which no incomplete gradient reaches. `note` is called once that is whole."""
-        if may_queue and self.passes.try_to_queue(trainer, update):
+        keeper, self._has_updated = self.runtime.keeper, True
+        is_sliced = keeper.slices(trainer)
+        keeper.lent.clear()
+        if may_queue and not is_sliced and self.passes.try_to_queue(trainer, update):
             return note()
         self.finish_gradients()
         note()
-        return update()
+        return keeper.update_in_slices(trainer, update) if is_sliced else update()
 
     def finish_gradients(self) -> None:
         """Before they are applied, or sent to other workers. Raises unless they are whole."""
@@ -370,6 +379,20 @@ class Dispatcher:
         self.fast_paths.forget()
         if thread.expected is not None:
             self.leave_fast_path()
+
+    def beneath_the_tape(self, original: Original, arrays: Sequence[NDArray], out: Any) -> Original:
+        keeper = self.runtime.keeper
+        reads_a_weight = not self._has_updated and arrays and id(arrays[0]) in self.tape.owners and out is not arrays[0]
+        if reads_a_weight and not (thread.is_off or thread.blocks or mx.autograd.is_recording()):
+            self.runtime.arrivals.before_copying(arrays[0], out if isinstance(out, NDArray) else None)
+        return functools.partial(keeper.operators.invoke, original) if keeper.operators.has_work else original
+
+    def compiled_beneath_the_tape(self, original: Original) -> Original:
+        operators = self.runtime.keeper.operators
+        return functools.partial(operators.call_compiled, original) if operators.has_work else original
+
+    def require(self, arrays: Sequence[NDArray]) -> None:
+        self.runtime.keeper.require(arrays)
 
     def initialise(self, original: Original, param: Parameter) -> None:
         self.before_draw("cpu")  # where Gluon runs all initialisers

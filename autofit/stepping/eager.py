@@ -36,7 +36,7 @@ from ..tracing.snapshots import Snapshot, eager_snapshot
 from ..tracing.tape import Call, Invocation, State, Tensor
 from ..tracing.templates import Template
 from ..tracing.writes import protect
-from . import explanations
+from . import explanations, settling
 from .decisions import Decision
 from .rollback import saved_statistics
 from .runtime import Runtime
@@ -163,6 +163,9 @@ class Eager:
     def force(self, heads: Sequence[Tensor]) -> bool:
         """Runs what is pending, whatever the options and the budget. False if that is beyond the budget."""
         calls = sorted((*self._tape.run, *self._tape.pending), key=lambda call: call.serial)
+        self._runtime.keeper.require(
+            [t.array for call in calls for t in call.inputs if t.is_leaf and t.data is not None]
+        )
         fits = not calls or self._forecast(calls, heads, heeds_options=False) is not None
         self._queue(self._tape.pending)
         return fits
@@ -213,6 +216,8 @@ class Eager:
         if heeds_options and (
             self._is_wrong_on_mkldnn(graph) or is_split or (options.recompute is True and is_training)
         ):
+            return None
+        if not settling.can_run_eagerly(runtime.keeper, list(map(snapshot.tensor_of, snapshot.leaves)), is_training):
             return None
         if not self._adds_rightly(graph, snapshot):
             return None

@@ -45,7 +45,7 @@ def _name(name: str) -> str:
 
 def sizes_of(program: Program, batch: int, other_batches: Sequence[int]) -> tuple[int, ...]:
     """Those of the most finely cut stage, in rows of the batch."""
-    cut = [sizes for stage in program.stages if (sizes := stage.sizes)]
+    cut = [sizes for stage in program.stages if (sizes := stage.sizes) and not stage.nodes[0].columns]
     own = [sizes for sizes in cut if sum(sizes) == batch]
     finer = [equal_sizes(batch, min(batch, len(sizes))) for sizes in cut if sum(sizes) not in (batch, *other_batches)]
     return max(own or finer or [(batch,)], key=len)
@@ -92,11 +92,16 @@ def reason(
     stages = [stage for stage in program.stages if isinstance(stage, MicroBatches)]
     text += "; each sample runs in strips" * any(stage.has_halos for stage in stages)
     text += "; the RNN runs stretch by stretch of time" * any(stage.is_a_scan for stage in stages)
+    text += "; a large table runs by its columns" * any(stage.is_by_columns for stage in stages)
     for name in sorted({node.op.attrs["of"] for node in program.graph.nodes if node.op.name == MOMENTS}):
         text += (
             f"; {name} runs layer by layer, on the whole {'batch' if name == 'BatchNorm' else 'sample'}'s statistics"
         )
     return text + f"; an earlier process died at a larger size (delete {cache_folder()} to forget that)" * has_died
+
+
+def residence(nbytes: int) -> str:
+    return f"; {size(nbytes)} of weights, gradients and optimizer state reside on the host" * bool(nbytes)
 
 
 def _persistent(budget: Budget) -> str:
@@ -150,6 +155,36 @@ def lacks_room_outside(nbytes: int, outside: Outside) -> str:
     return (
         f" An exact plan would fit by offloading {size(nbytes)}, but {outside.name} has room for {size(outside.free)}. "
         f"{outside.remedy}."
+    )
+
+
+def host_is_too_small(nbytes: int, outside: Outside) -> DoesNotFitError:
+    return DoesNotFitError(
+        f"The weights, gradients and optimizer state do not fit the card, and the host cannot take the rest: that is "
+        f"{size(nbytes)} more, and {outside.name} has room for {size(outside.free)}. {outside.remedy}, or use a "
+        "smaller net or an optimizer with less state."
+    )
+
+
+def store_needs_the_cards(hindrance: str) -> DoesNotFitError:
+    return DoesNotFitError(
+        "The weights, gradients and optimizer state do not fit the cards beside the kvstore's buffers, and the store "
+        f"cannot sum on the host instead: {hindrance}."
+    )
+
+
+def must_be_on_the_card(nbytes: int, budget: Budget) -> DoesNotFitError:
+    return DoesNotFitError(
+        f"Weights that reside on the host are needed whole on the card, with their gradients: that is {size(nbytes)}, "
+        f"and the budget is {size(budget.total)}. No plan reaches into an autograd.Function, a custom operator, "
+        "autograd.grad, DLPack or a net that is not fitted. Keep large weights out of those, or use a larger card."
+    )
+
+
+def update_cut_short(cause: str) -> str:
+    return (
+        f"{cause} during the optimizer's update, which runs in slices. Some weights, or some rows of one, may have had "
+        "it and others not. Go on from the last checkpoint."
     )
 
 

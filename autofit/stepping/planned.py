@@ -13,6 +13,7 @@ from ..devices import recovery
 from ..devices.recovery import AllocationFailed
 from ..errors import AutofitError, SplitError
 from ..execution import pacing, workspaces
+from ..execution.away import HostSums
 from ..execution.executor import Executor
 from ..execution.gradients import ParameterSums
 from ..execution.lowering import Executables
@@ -111,6 +112,7 @@ class Planned:
         return (
             work.is_recalled
             and len(decisions) == 1
+            and not decisions[0].choice.program.graph.away
             and decisions[0].choice.has_run
             and len(work.graph.direct) == len(backward.leaves)
             and not work.graph.lasting
@@ -177,7 +179,8 @@ class Planned:
         direct = {
             value: snapshot.tensor_of(value) for decision in decisions for value in decision.choice.program.graph.direct
         }
-        run = Run(snapshot, ParameterSums(direct, configs), self.spill)
+        on_host = HostSums(snapshot, work.graph.direct, [decision.choice.program.graph for decision in decisions])
+        run = Run(snapshot, ParameterSums(direct, configs), self.spill, on_host)
         run.compiles = all(decision.choice.compiles for decision in decisions)
         run.runs_ahead = all(_may_run_ahead(decision.choice) for decision in decisions)
         for decision in decisions:
@@ -200,7 +203,7 @@ class Planned:
                 pacing.wait_for(awaited)
         run.sums.finish()
         if backward is not None:
-            mark_gradients(work, executors, backward)
+            mark_gradients(work, run, executors, backward)
         return executors
 
     def _step_back(self, decisions: Sequence[Decision], run: Run | None, failure: AllocationFailed, count: int) -> None:
@@ -243,8 +246,8 @@ class Planned:
             recovery.wait()
             latest[:] = [node]
 
-        sums = ParameterSums({}, ())
-        run = Run(work.snapshot, sums, self.spill, compiles=False, before_each=watch, is_forward_only=True)
+        sums, on_host = ParameterSums({}, ()), HostSums(work.snapshot, frozenset(), ())
+        run = Run(work.snapshot, sums, self.spill, on_host, compiles=False, before_each=watch, is_forward_only=True)
         try:
             with contextlib.closing(run), recovery.attempt():
                 self._queue(work, decisions, run, None)

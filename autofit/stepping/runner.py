@@ -49,6 +49,7 @@ class Runner:
     def working(self, devices: Sequence[str] | None = None, heeds_failures: bool = True) -> Iterator[None]:
         """On these devices, or on any. A pass that was in flight answers for the failures meanwhile by itself."""
         self.catch_up(devices)
+        self.runtime.keeper.operators.flush()
         # The script may have left the scope in which its calls had scalars.
         shapes = mx.np_shape() if self.tape.numpy_style and not mx.is_np_shape() else contextlib.nullcontext()
         with held(self.lock), untraced(), shapes, keeping_modes():
@@ -119,6 +120,7 @@ class Runner:
         run = tape.run
         if any(tensor.in_graph for call in run for tensor in call.living_outputs):
             self.eager.claim_for_mxnet(run)
+            self.runtime.keeper.lend(tensor.param for call in run for tensor in call.inputs)
         tape.commit(run)
         return True
 

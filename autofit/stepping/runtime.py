@@ -33,9 +33,11 @@ from ..tracing.snapshots import Snapshot
 from ..tracing.tape import Invocation, Tape, Tensor
 from ..version import __version__
 from . import explanations
+from .arrivals import Arrivals
 from .budget import Budget, MemoryTracker
 from .coverage import Coverage
 from .decisions import Decision, History
+from .keeper import Keeper
 from .overruns import Overruns
 from .reporting import Reporter
 
@@ -56,10 +58,13 @@ class Runtime:
         self.overruns = Overruns(self._note_overrun)
         self.spill = functools.lru_cache(maxsize=None)(Spill)
         self.claims = Claims()
+        self.keeper = Keeper(tape, self.tracker, self.claims, self.replan)
+        self.arrivals, tape.copy_of = Arrivals(self.tracker, self.keeper), self.keeper.copy_of
         self._histories: dict[tuple[object, ...], History] = {}  # one for each kind of net, however many are made
 
     def replan(self, cause: str | None = None) -> None:
         self.version, self.cause = self.version + 1, cause or self.cause
+        self.keeper.forget_rooms()
 
     def _note_overrun(self, message: str) -> None:
         self.replan()
@@ -226,7 +231,7 @@ class Runtime:
         return replace(account.backend, measured_workspace=measured)
 
     def offload_states(self, device: str) -> bool:
-        """Moves the optimizers' state off the device. False if there is none to move, or no room for it."""
+        """Moves the optimizers' state from a CPU to a file. False if there is none to move, or no room for it."""
         account, persistent = self.tracker.account(device), self.tracker.persistent(device)
         found = {
             updater: trainer
@@ -249,6 +254,8 @@ class Runtime:
 
     def make_room_for_weights(self, device: str, limit: int) -> None:
         """Before anything is traced: the limit must hold at least what stays from step to step."""
+        if self.keeper.serves(device):
+            return
         persistent = self.tracker.persistent(device)
         if persistent.trained >= limit and not (
             persistent.trained - persistent.optimizer + persistent.update < limit and self.offload_states(device)

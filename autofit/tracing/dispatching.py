@@ -64,3 +64,11 @@ class Dispatcher(Protocol):
     def initialise(self, original: Original, param: Parameter) -> None: ...
 
     def distrust(self, param: Parameter) -> None: ...
+
+    def beneath_the_tape(self, original: Original, arrays: Sequence[NDArray], out: Any) -> Original:
+        """What runs an operator that is not traced: MXNet's own code, unless arrays reside off their device."""
+
+    def compiled_beneath_the_tape(self, original: Original) -> Original: ...
+
+    def require(self, arrays: Sequence[NDArray]) -> None:
+        """They must truly be on their device."""

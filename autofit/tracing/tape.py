@@ -181,6 +181,7 @@ class Tape:
         self.owners: weakref.WeakValueDictionary[int, Parameter] = weakref.WeakValueDictionary()  # by the array's id
         self.numpy_style: weakref.WeakSet[Call] = weakref.WeakSet()  # made under numpy's semantics of shapes
         self.results = Results()
+        self.copy_of: Callable[[NDArray, Spec, bool], NDArray]  # before a write; the flag is for a parameter
         self.grad_reqs: dict[int, str] = {}  # of variables that are no parameters, by their gradient's storage
         self.exported: set[int] = set()  # the storages that have gone to other libraries
         self.shared: weakref.WeakSet[Tensor] = weakref.WeakSet()  # leaves that can be written past MXNet

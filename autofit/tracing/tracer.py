@@ -20,7 +20,7 @@ from mxnet.ndarray import NDArray
 from ..errors import UsageError
 from ..graph.graph import INFERRED
 from ..graph.nodes import Operator
-from ..internals import blocks, casts, hooks, in_place, native, nesting
+from ..internals import blocks, casts, graphs, hooks, in_place, native, nesting
 from ..internals.hooks import BackwardRequest, Original
 from ..internals.monitors import monitor_of
 from . import arguments, imperative
@@ -185,6 +185,7 @@ class Tracer(Recorder):
         return results if len(results) > 1 else results[0]
 
     def call_compiled(self, original: Original, compiled: Any, *arrays: NDArray, **options: Any) -> Any:
+        original = self.dispatcher.compiled_beneath_the_tape(original)
         if thread.is_off:
             return original(compiled, *arrays, **options)
         self.dispatcher.before_draw()
@@ -198,6 +199,7 @@ class Tracer(Recorder):
             return original(function, *arrays)
         if mx.autograd.is_recording():
             self._functions[id(function)] = function
+            self.dispatcher.require([each for each in arrays if not alias_of(each)])
         given = list(arrays)
         for at, array in enumerate(arrays if mx.autograd.is_recording() else ()):
             if (param := self.tape.param_of(array)) is not None and param.grad_req != "null":
@@ -212,6 +214,7 @@ class Tracer(Recorder):
     # The rest
 
     def invoke(self, original: Original, handle: int, *arguments: Any) -> Any:
+        original = self.dispatcher.beneath_the_tape(original, arguments[0], arguments[3])
         return original(handle, *arguments) if thread.is_off else imperative.invoke(self, original, handle, *arguments)
 
     def backward(self, request: BackwardRequest) -> None:
@@ -251,6 +254,7 @@ class Tracer(Recorder):
 
     def before_export(self, handle: int) -> None:
         if not thread.is_off:
+            self.dispatcher.require([graphs.from_handle(handle)])
             self.before_write([handle])
             self.tape.exported.add(native.storage_id(handle))
             self.tape.forget_leaves()

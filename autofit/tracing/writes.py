@@ -9,8 +9,7 @@ from mxnet.ndarray import NDArray
 
 from ..devices import recovery
 from ..graph.nodes import Operator
-from ..internals import blocks, calling, native
-from ..internals.arrays import allocated
+from ..internals import blocks, native
 from .tape import Call, State, Tape, Tensor
 
 
@@ -44,11 +43,8 @@ def preserve(tape: Tape, tensor: Tensor) -> None:
     """Keeps, for the calls that have read it, what it was before the write."""
     array = tensor.array
     if tensor.is_leaf:
-        copy = (
-            array.copy()
-            if array.stype != "default"
-            else calling.invoke(Operator("_copyto"), [array], allocated(tensor.spec))[0]
-        )
+        is_a_weight = tensor.param is not None
+        copy = array.copy() if array.stype != "default" else tape.copy_of(array, tensor.spec, is_a_weight)
         # The engine does not order writes from outside, and a pass that has failed may have left its error on state.
         if (tensor in tape.shared or tensor.is_state) and not recovery.record.is_in_collective:
             copy.wait_to_read()

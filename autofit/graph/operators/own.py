@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from typing import Iterator
 
-from ..kernels import mkldnn
+from ..kernels import mkldnn, workspaces
 from ..nodes import Node
-from .cutting import Axes, aligned, all_but, ndim
-from .record import INPUTS, NONE, Record
+from .cutting import Axes, aligned, all_but, in_place, ndim
+from .record import INPUTS, NONE, NOTHING, REST, Record
 
 ALIAS = "_alias"  # an array, as the block that it was given to sees it
 STATISTICS = "_statistics"  # shows a mean and an inverse deviation to the running statistics
 MOMENTS = "_moments"  # each channel's mean and mean square, in float64
 COEFFICIENTS = "_coefficients"  # from those, gamma and beta: the inputs with which a frozen BatchNorm does the same
+LOGSUMEXP = "_logsumexp"  # along one axis, which stays at length 1
+LOOKUP = "_lookup"  # an Embedding whose table resides on the host. Its second input has one row, and stands for that
 
 # An attribute of a BatchNorm whose backward pass has another mode than its forward pass. MXNet skips such names.
 BACKWARD_TRAINS = "__backward_trains__"
@@ -35,4 +37,18 @@ RECORDS = {
         runs_alone=True,
     ),
     COEFFICIENTS: Record(saves=INPUTS, runs_alone=True),
+    LOGSUMEXP: Record(
+        saves=NOTHING,
+        cut=aligned(lambda node: in_place(node, all_but(node, node.op.axis(ndim(node))))),
+        region=aligned(lambda node: [Axes([node.op.axis(ndim(node))], [], LOGSUMEXP)]),
+        hidden=lambda node: 2 * node.inputs[0].nbytes,
+        workspace=workspaces.BOTH,
+    ),
+    LOOKUP: Record(
+        gradient=REST,
+        saves=NOTHING,
+        cut=aligned(lambda node: in_place(node, all_but(node))),
+        hidden=lambda node: 2 * node.outputs[0].nbytes,  # the rows and their gradient last until the step ends
+        runs_alone=True,
+    ),
 }

@@ -46,6 +46,10 @@ def _fully_connected(node: Node) -> Iterator[Axes]:
     return in_place(node, [0] if node.op.flag("flatten", True) else range(ndim(node) - 1))
 
 
+def _by_unit(node: Node) -> list[Axes]:
+    return [Axes([None, 0, 0][: len(node.inputs)], [len(node.outputs[0].shape) - 1])]
+
+
 def _free(node: Node, left: Iterable[int], right: Iterable[int]) -> Iterator[Axes]:
     """Of a product that sums over these axes of its two inputs."""
     summed = set(left), set(right)
@@ -122,6 +126,7 @@ _ATTENTION = "_contrib_interleaved_matmul_{}".format
 RECORDS = {
     "FullyConnected": _PRODUCT.but(
         cut=aligned(_fully_connected),
+        columns=aligned(_by_unit, lambda op, inputs, _: op.with_attrs(num_hidden=inputs[1][0])),
         grows=False,
         mkldnn=mkldnn.PRODUCT,
         reads_sparse=always,

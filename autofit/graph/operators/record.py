@@ -69,6 +69,11 @@ class Record(NamedTuple):
     # Cuts
     cut: Rule | None = None
     region: Rule | None = None  # further cuts, within one sample, which tell nothing of where a batch's rows lie
+    columns: Rule | None = None  # further cuts still, through its weight
+    is_update: bool = (
+        False  # an optimizer's, element by element: of a weight, from a gradient, and of the state after those
+    )
+    fills: bool = False  # it has no inputs but a shape, and makes each element by itself
     without_shape_input: WithoutShapeInput | None = None
     numbers: tuple[str, ...] = ()  # attributes that change no shape, so that one plan serves any value
     takes_any_picture: bool = False  # its weights do not depend on the size of the picture

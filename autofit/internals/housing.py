@@ -1,0 +1,91 @@
+"""Stepping in wherever Gluon gives a parameter or an optimizer its arrays."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from typing import Any, ContextManager, Iterator, Protocol, Sequence
+
+import mxnet as mx
+from mxnet.gluon import Parameter, Trainer
+from mxnet.ndarray import NDArray
+
+from . import places
+from .arrays import spec_of
+from .hooks import Original, through
+from .patching import patched
+
+_FORMATS = (0xF993FAC9, 0xF993FACA)  # the magic numbers of `NDArray::Save`
+_HEADER, _AXIS, _HOST = struct.Struct("<Iii"), 8, struct.pack("<ii", 1, 0)
+
+
+class Landlord(Protocol):
+    def making_weights(self, param: Parameter, dtype: Any, devices: Sequence[mx.Context]) -> ContextManager[None]:
+        """Around the making of a parameter's arrays."""
+
+    def wants_blank_gradient(self, param: Parameter, weight: NDArray) -> bool: ...
+
+    def before_store(self, trainer: Trainer) -> None: ...
+
+    def after_loading_states(self, trainer: Trainer) -> None: ...
+
+
+def _for_the_host(saved: bytearray) -> bytearray:
+    """A dense array is saved with its device, on which loading would allocate it."""
+    magic, stype, ndim = _HEADER.unpack_from(saved)
+    if magic in _FORMATS and stype == 0 and ndim >= 0 and len(saved) > (at := _HEADER.size + ndim * _AXIS):
+        saved[at : at + len(_HOST)] = _HOST
+    return saved
+
+
+def _loading_onto_the_host(original: Original, array: NDArray, state: dict[str, Any]) -> None:
+    original(array, {**state, "handle": state["handle"] and _for_the_host(state["handle"])})
+
+
+@contextlib.contextmanager
+def housed_by(landlord: Landlord) -> Iterator[None]:
+    def make_weights(original: Original, param: Parameter, data: NDArray, devices: Sequence[mx.Context]) -> None:
+        with landlord.making_weights(param, data.dtype, devices):
+            original(param, data, devices)
+
+    def cast(original: Original, param: Parameter, dtype: Any) -> None:
+        if param._data is None:
+            return original(param, dtype)
+        with landlord.making_weights(param, dtype, param._ctx_list):
+            is_untouched = param._grad is not None and all(
+                places.is_blank(g) and places.is_zero(g) for g in param._grad
+            )
+            param._grad = None if is_untouched else param._grad
+            original(param, dtype)
+            if is_untouched:
+                param._init_grad()
+        return None
+
+    def make_gradients(original: Original, param: Parameter) -> None:
+        is_dense = param.grad_req != "null" and param._grad_stype == "default"
+        are_blank = [is_dense and landlord.wants_blank_gradient(param, each) for each in param._data]
+        if not any(are_blank):
+            return original(param)
+        made = [places.blank(spec_of(each)) for each in param._data]
+        param._grad = [each.as_np_ndarray() if mx.is_np_array() else each for each in made]
+        return mx.autograd.mark_variables(param._data, param._grad, param.grad_req)
+
+    def set_up_store(original: Original, trainer: Trainer) -> None:
+        landlord.before_store(trainer)
+        original(trainer)
+
+    def load_states(original: Original, trainer: Trainer, name: str) -> None:
+        with patched(NDArray, "__setstate__", through(_loading_onto_the_host)):
+            original(trainer, name)
+        landlord.after_loading_states(trainer)
+
+    with contextlib.ExitStack() as stack:
+        for owner, name, method in (
+            (Parameter, "_init_impl", make_weights),
+            (Parameter, "cast", cast),
+            (Parameter, "_init_grad", make_gradients),
+            (Trainer, "_init_kvstore", set_up_store),
+            (Trainer, "load_states", load_states),
+        ):
+            stack.enter_context(patched(owner, name, through(method)))
+        yield

@@ -1,0 +1,89 @@
+"""Which weights, gradients and optimizer state stay on a card that cannot hold them all beside a step.
+
+What stays is not moved in each step, and takes room from the step. A few ways to share the card are planned, from the
+one that keeps the most, and the fastest is taken.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import AbstractSet, Callable, NamedTuple, Sequence
+
+from ..graph.graph import Graph
+from ..graph.nodes import Value
+from ..sizes import MIB
+from ..splitting.assignment import assign_rows
+from ..splitting.rewrites import simplified
+from . import costs, pooling
+from .planner import Planner, seconds_of
+from .program import Program
+from .request import Request
+
+_STEP_SHARES = (1 / 4, 1 / 2, 1)  # of the card
+_LEAST_SHARE, _ENOUGH_FOR_SLICES = 1 / 8, 512 * MIB  # for the update, and for the script's own work on the weights
+_FAST_ENOUGH = 1.4  # times plain Gluon's step and the transfers together, so that more room is not worth a search
+_SLACK = 1.1
+
+
+class Tenant(NamedTuple):
+    """What stays or goes as one: a weight with its gradient, or a weight's optimizer state."""
+
+    nbytes: int
+    updated: int  # the bytes that an update fetches if it is away
+    leaves: AbstractSet[Value] = frozenset()  # of the graph
+
+
+class Sharing(NamedTuple):
+    staying: AbstractSet[int]  # of the tenants
+    room: int  # for the step
+    program: Program
+    seconds: float  # of the step and the update; infinite if it does not fit
+
+
+def _staying(tenants: Sequence[Tenant], nbytes: int) -> set[int]:
+    found = set()
+    for at, tenant in enumerate(tenants):
+        if tenant.nbytes <= nbytes:
+            found.add(at)
+            nbytes -= tenant.nbytes
+    return found
+
+
+def share_card(
+    graph: Graph, tenants: Sequence[Tenant], spare: int, least_room: int, request_for: Callable[[int], Request]
+) -> Sharing:
+    """`spare` is the room if all are away. The tenants come in the order of their claim to stay.
+
+    `graph` is as it was traced, with those leaves away that are so for good.
+    """
+    weights = sum(tenant.nbytes for tenant in tenants if tenant.leaves)
+    least = max(least_room, min(int(_LEAST_SHARE * spare), _ENOUGH_FOR_SLICES))
+    rooms = {spare - weights, *(int(share * spare) for share in _STEP_SHARES)}
+    tries: list[Sharing] = []
+    for room in sorted(each for each in rooms if each >= min(least, spare)):
+        staying = _staying(tenants, spare - room)
+        room = spare - sum(tenants[at].nbytes for at in staying)
+        if tries and room < _SLACK * tries[-1].room and (room < spare or room == tries[-1].room):
+            continue
+        leaving = [tenant for at, tenant in enumerate(tenants) if at not in staying]
+        away = {value for tenant in leaving for value in tenant.leaves}
+        planned = simplified(graph.residing(away))
+        request = request_for(room)
+        adding = request.config.adding & planned.direct
+        request = replace(request, config=replace(request.config, adding=adding))
+        program, backend = Planner(planned, assign_rows(planned), request).choose(), request.config.backend
+        update = costs.of_moving(sum(tenant.updated for tenant in leaving), backend) * bool(graph.heads)
+        seconds = seconds_of(program, request) + update if program.need <= room else math.inf
+        tries.append(Sharing(staying, room, program, seconds))
+        fetching = costs.of_moving(
+            sum(v.nbytes for v in away if v in planned.readers) * (1 + bool(graph.heads)), backend
+        )
+        is_fast = seconds <= _FAST_ENOUGH * (costs.of_plain_gluon(planned, backend) + fetching + update)
+        if is_fast or seconds > min(each.seconds for each in tries):
+            break
+    best = min(reversed(tries), key=lambda each: each.seconds)
+    if math.isinf(best.seconds) or best.program.graph.away:  # a plan's portions of the weights follow from its room
+        return best
+    room = min(best.room, max(least, int(_SLACK * max(best.program.need, pooling.pooled_need(best.program)))))
+    return best._replace(staying=_staying(tenants, spare - room), room=room)

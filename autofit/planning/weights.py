@@ -1,0 +1,96 @@
+"""Stages of a graph whose weights do not all fit: each has only so many on the card, or some columns of one table."""
+
+from __future__ import annotations
+
+from typing import Iterator, NamedTuple, Sequence
+
+from ..graph.graph import Graph
+from ..graph.nodes import Node, Value, inputs_of
+from ..sizes import MIB
+from ..splitting.assignment import Splits
+from . import timing
+from .plan import fixed_sizes
+from .program import Stage
+from .strategies import Checkpoint
+
+# Beside a stage's weights lie their gradients, those of the stage before, and the weights of the next.
+_STAGE_SHARE, _PART_SHARE = 1 / 8, 1 / 2  # of the room
+_ENOUGH_FOR_A_STAGE, _ENOUGH_FOR_A_PART = 128 * MIB, 32 * MIB  # more would only delay the first
+_COPIES_OF_AWAY, _COPIES_OF_OTHERS = 6, 2
+
+
+class Portions(NamedTuple):
+    """How much of the weights a plan takes at a time."""
+
+    room: int = 1 << 62
+    may_recompute: bool = True
+
+    @property
+    def most_in_a_stage(self) -> int:
+        return min(int(_STAGE_SHARE * self.room), _ENOUGH_FOR_A_STAGE)
+
+    @property
+    def least_table(self) -> int:
+        return int(_STAGE_SHARE * self.room)
+
+    def columns(self, graph: Graph, nodes: Sequence[Node]) -> tuple[int, ...]:
+        """The sizes of the parts of a stretch that runs by columns."""
+        count, inside = nodes[0].columns.count, set(nodes)
+        cut = {
+            v for node in nodes for v, rows in zip(node.inputs, node.columns.inputs) if rows and v.node not in inside
+        }
+        made = [value.nbytes for node in nodes for value in node.outputs[: len(node.columns.outputs)]]
+        nbytes = (sum(made) + 2 * max(made, default=0)) * (1.5 if graph.heads else 1)
+        nbytes += sum(each.nbytes * (_COPIES_OF_AWAY if each in graph.away else _COPIES_OF_OTHERS) for each in cut)
+        fetched = sum(each.nbytes for each in cut if each in graph.away)
+        size = int(count * min(1, _PART_SHARE * self.room / nbytes, _ENOUGH_FOR_A_PART / (fetched or 1)))
+        return fixed_sizes(count, size if size == count else size // timing.TILE * timing.TILE or max(1, size))
+
+    def _runs(self, graph: Graph, nodes: Sequence[Node], splits: Splits) -> Iterator[list[Node]]:
+        run: list[Node] = []
+        weights: set[Value] = set()
+        for node in nodes:
+            cuts = splits[node].inputs if node in splits else [None] * len(node.inputs)
+            own = {v for v, rows in zip(node.inputs, cuts) if v in graph.fetched_weights and not rows}
+            own = {value for value in own if value.node not in run} - weights
+            if own and weights and sum(value.nbytes for value in own | weights) > self.most_in_a_stage:
+                yield run
+                run, weights = [], set()
+            run.append(node)
+            weights |= own
+        yield run
+
+    def stretches(self, graph: Graph, stretches: Sequence[list[Node]], splits: Splits) -> list[list[Node]]:
+        """Those in parts end where their weights grow too many, so all parts pass some layers before the next come.
+
+        What is made from weights alone, such as a cast, is made just before it is first read.
+        """
+        order = {node: at for at, node in enumerate(graph.nodes)}
+        waiting = {v.node for v in graph.fetched_weights if v.node and v.node not in splits and not v.node.columns}
+        found: list[list[Node]] = []
+
+        def needed_by(nodes: Sequence[Node]) -> list[Node]:
+            sources = list({value.node for value in inputs_of(nodes) if value.node and value.node in waiting})
+            waiting.difference_update(sources)
+            return sources + needed_by(sources) if sources else []
+
+        # Those that nothing but the script reads stay where they are.
+        waiting &= {value.node for value, readers in graph.readers.items() if readers}
+        moving = set(waiting)
+        for stretch in filter(None, ([node for node in nodes if node not in moving] for nodes in stretches)):
+            is_whole = not (stretch[0] in splits or stretch[0].columns or stretch[0] in graph.unrepeatable)
+            for nodes in self._runs(graph, stretch, splits) if stretch[0] in splits else [stretch]:
+                sources = needed_by(nodes)
+                both = [sorted(sources + nodes * is_whole, key=order.__getitem__), nodes * (not is_whole)]
+                found += filter(None, both)
+        return found
+
+    def stages(self, graph: Graph, stage: Stage) -> list[Stage]:
+        """From one that runs whole. A stage that is kept for backward keeps its weights too, so few are."""
+        if not graph.away:
+            return [stage]
+        is_heavy = sum(value.nbytes for value in graph.away if value in graph.readers) > self.most_in_a_stage
+        found = [type(stage)(nodes) for nodes in self._runs(graph, stage.nodes, {})]
+        if not (is_heavy and graph.heads and self.may_recompute):
+            return found
+        return [each if graph.fetched_weights.isdisjoint(each.inputs) else Checkpoint(each.nodes) for each in found]

@@ -1,0 +1,112 @@
+"""Gives a step's graph its leaves' places, and lets its plan decide what stays on a crowded card."""
+
+from __future__ import annotations
+
+from typing import Callable, Iterable, Mapping, Sequence
+
+from ..graph.graph import Graph
+from ..graph.nodes import Value
+from ..internals import chunks, graphs, places
+from ..internals.arrays import computing_device
+from ..planning.request import Request
+from ..planning.residents import Tenant, share_card
+from ..splitting.rewrites import looked_up
+from ..tracing.tape import Tensor
+from .budget import Budget
+from .keeper import Keeper
+from .tenants import Holding
+
+_GROWTH = 1.15  # of the room, at least
+
+
+def _gradient_is_away(tensor: Tensor) -> bool:
+    return tensor.param is not None and tensor.requires_grad and places.is_away(graphs.gradient_of(tensor.array))
+
+
+def away_among(leaves: Mapping[Value, Tensor]) -> frozenset[Value]:
+    if not places.away:
+        return frozenset()
+    return frozenset(
+        value
+        for value, tensor in leaves.items()
+        if tensor.storage in places.away and value.spec.device.startswith("gpu")
+    )
+
+
+def prepare(keeper: Keeper, leaves: Iterable[Tensor], is_training: bool) -> None:
+    """Before a graph runs in either way: a gradient that it will write gets memory, wherever its weight is."""
+    leaves = list(leaves)
+    trained = [each for each in leaves if is_training and each.requires_grad and each.param is not None]
+    keeper.differentiated.update(each.param for each in trained)
+    if not places.away:
+        return
+    keeper.require([each.array for each in leaves if each.is_state and each.storage in places.away])
+    for tensor in filter(_gradient_is_away, trained):
+        device, gradient = computing_device(tensor.spec.device), graphs.gradient_of(tensor.array)
+        if not device.startswith("gpu"):
+            keeper.wake(gradient)
+        elif not (chunks.is_pinned(gradient) and places.is_away(tensor.array)):
+            if device not in keeper.crowded:
+                keeper.crowd(device)
+            keeper.unsettled.add(device)
+
+
+def can_run_eagerly(keeper: Keeper, leaves: Sequence[Tensor], is_training: bool) -> bool:
+    prepare(keeper, leaves, is_training)
+    for device in {each.spec.device for each in leaves} & keeper.unsettled:
+        keeper.bring_all_back(device)
+    if not places.away:
+        return True
+    on_cards = (each for each in leaves if each.spec.device.startswith("gpu"))
+    return not any(each.storage in places.away or (is_training and _gradient_is_away(each)) for each in on_cards)
+
+
+def _claim(holding: Holding, leaves: Sequence[Value], graph: Graph) -> tuple[int, int]:
+    """Lower ones stay first. A weight that each pass reads saves the most, and small ones save the most calls."""
+    is_read = any(not looked_up(reader) for value in leaves for reader, _ in graph.readers.get(value, ()))
+    return 0 if is_read else 2 if holding.is_state else 1 if holding.is_trained else 3, holding.nbytes
+
+
+def settle(
+    keeper: Keeper,
+    graph: Graph,
+    leaves: Mapping[Value, Tensor],
+    devices: Sequence[str],
+    budget_of: Callable[[], Budget],
+    request_for: Callable[[int], Request],
+    must_grow: bool,
+) -> bool:
+    """For cards that share one graph, the fullest first. False if nothing has moved.
+
+    It `must_grow` if the step has found no plan, or only a slow one, in the room that it has.
+    """
+    was_crowded = {device for device in devices if device in keeper.crowded}
+    if not chunks.is_available() or not (was_crowded or keeper.holdings(devices[0])):
+        return False
+    for device in devices:
+        keeper.crowd(device)
+    budget, holdings, of_param = budget_of(), keeper.holdings(devices[0]), {}  # type: ignore[var-annotated]
+    for value, tensor in leaves.items():
+        if tensor.param is not None and tensor.rewritten is None and value.spec.device in devices:
+            of_param.setdefault(tensor.param, []).append(value)
+
+    def leaves_of(holding: Holding) -> list[Value]:
+        return [] if holding.is_state else of_param.get(holding.param, [])
+
+    holdings.sort(key=lambda each: _claim(each, leaves_of(each), graph))
+    tenants = [Tenant(each.nbytes, each.nbytes * each.is_trained, frozenset(leaves_of(each))) for each in holdings]
+    here = sum(keeper.bytes_here(devices[0], each) for each in holdings)
+    spare = budget._replace(total=budget.total + here).room - budget.unforeseen
+    least = max(keeper.reserved.get(devices[0], 0), int(_GROWTH * max(0, budget.room)) * must_grow)
+    movable = {value for tenant in tenants for value in tenant.leaves}
+    sharing = share_card(graph.residing(away_among(leaves) - movable), tenants, max(1, spare), least, request_for)
+    staying, has_moved = {(holdings[at].param, holdings[at].is_state) for at in sharing.staying}, False
+    for device in devices:
+        own = keeper.holdings(device)
+        groups = (
+            [each for each in own if ((each.param, each.is_state) in staying) == stays] for stays in (True, False)
+        )
+        has_moved |= keeper.house(device, *groups) or device not in was_crowded
+        keeper.reserved[device] = sharing.room
+        keeper.unsettled.discard(device)
+    return has_moved
