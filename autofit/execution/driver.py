@@ -15,7 +15,7 @@ from ..planning.micro_batches import MicroBatches
 from ..planning.parts import Part
 from ..planning.program import Step
 from ..planning.regions import Region
-from . import layered
+from . import softmax
 from .pacing import Awaited, Lane
 from .parts import Borrowed, Filled, InMemory, Narrowed, Span, Stored, added, cast, scaled
 from .run import Run
@@ -75,6 +75,8 @@ class Driver:
             following = tiles[at + 1][0] if at + 1 < len(tiles) else None
             inner = executor_of(Within(self._step, part, region, outer))
             self._give(inner.values, part, region, following)
+            if not at:
+                self._values.fetch_ahead(self._step, self._whole)
             self._give_states(inner.values, part, region)
             yield from inner.run()
             states = self._take_states(inner.values, part, region, following)
@@ -100,7 +102,7 @@ class Driver:
             gradient = cast(values.gradients[value].read(_owned(region, rows)), own.spec.dtype)
             if value in self._stage.logsumexps:
                 terms = (self._run.terms[value, at] for at in (region.cells.start, None))
-                (gradient,) = compiled(layered.logsumexp_gradient(), copy=value.spec)([gradient, *terms])
+                (gradient,) = compiled(softmax.logsumexp_gradient(), copy=value.spec)([gradient, *terms])
             inner.gradients[own] = Borrowed(own.spec, gradient if weight == 1 else scaled(gradient, weight))
             del gradient
         if following is not None:

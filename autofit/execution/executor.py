@@ -16,14 +16,14 @@ from mxnet.ndarray import NDArray
 from ..graph import traits
 from ..graph.graph import device_of
 from ..graph.nodes import Node, Operator, Value
-from ..graph.operators.own import COEFFICIENTS, DIVIDEND, LOGSUMEXP, LOOKUP, MOMENTS, STATISTICS
+from ..graph.operators.own import COEFFICIENTS, DIVIDEND, LOOKUP, MOMENTS, STATISTICS
 from ..internals import graphs, in_place, invoking, native
 from ..internals.arrays import reshaped, unallocated, zeros
 from ..internals.compiling import compiled
 from ..planning.micro_batches import MicroBatches
 from ..planning.program import Action, Program, Stage, Step
 from ..planning.strategies import NotReplayable
-from . import away, layered
+from . import away, layered, softmax
 from .driver import Driver, Within
 from .lowering import Executable, Executables, Lowered
 from .masks import Mask
@@ -72,7 +72,7 @@ class Executor:
             del recording
             yield from waits
         elif step.action is Action.BACKWARD:
-            self._fetch_ahead(step, {})
+            self.values.fetch_ahead(step, {})
             self._backward(step, self._held.pop(stage), lane)
         else:
             masks = self._masks(step)
@@ -120,7 +120,7 @@ class Executor:
         bits = {node: (mask.table, mask.bits(self._span_of(node), lane)) for node, mask in masks.items()}
         arrays = self._inputs(step, executable, recording)
         lane.hold_back([arrays[value] for value in executable.first_read])
-        self._fetch_ahead(step, arrays)
+        self.values.fetch_ahead(step, arrays)
         try:
             for segment, lowered in executable.segments:
                 mx.autograd.set_recording(segment.is_recorded)
@@ -185,11 +185,6 @@ class Executor:
             run.on_host.clear(table.origin, lane)  # now, so that the host does it while the card works
         return rows
 
-    def _fetch_ahead(self, step: Step, arrays: dict[Value, NDArray]) -> None:
-        values = self.values
-        wanted = [value for value in step.hands_on if value in values.stored]
-        values.at_hand = {v: graphs.detached(arrays[v]) if v in arrays else values.whole(v) for v in wanted}
-
     def _call(
         self, lowered: Lowered, inputs: list[NDArray], bits: dict[Node, tuple[NDArray, NDArray]]
     ) -> list[NDArray]:
@@ -213,8 +208,8 @@ class Executor:
         op = run.operator(node)
         if name == MOMENTS:
             return [run.statistics.moments(node, self._start, inputs[0])] if self._is_first(step) else inputs
-        if name == LOGSUMEXP:
-            return compiled(layered.logsumexp_alone(op.get("axis")), copy=node.inputs[0].spec)(inputs)
+        if name in softmax.EXPANDED:
+            return compiled(softmax.alone(node), copy=node.inputs[0].spec)(inputs)
         if name == COEFFICIENTS:
             return layered.coefficients(op, node.outputs[0].spec, inputs)
         if name == STATISTICS:

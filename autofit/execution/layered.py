@@ -1,4 +1,4 @@
-"""The small graphs behind statistics over parts: BatchNorm's moments and coefficients, and a softmax's sum."""
+"""The small graphs behind BatchNorm layer by layer: a part's moments, their gradient, and the coefficients."""
 
 from __future__ import annotations
 
@@ -94,33 +94,3 @@ def _coefficients(eps: float, fix_gamma: bool, has_running: bool, dtype: str, sh
     else:
         made = [source("Reshape", each, shape=shape) for each in (scale, shift, fixed_mean)]
     return source.text([source("Cast", each, dtype=dtype) for each in made])
-
-
-def logsumexp(source: Source, x: Port, axis: int) -> Port:
-    """A part whose columns are all masked by minus infinity gives a finite result, and a gradient of zero."""
-    largest = source("_maximum_scalar", source("max", source("BlockGrad", x), axis=axis, keepdims=True), scalar=-1e30)
-    largest = source("BlockGrad", largest)
-    total = source("sum", source("exp", source("broadcast_sub", x, largest)), axis=axis, keepdims=True)
-    return source("elemwise_add", source("log", source("_plus_scalar", total, scalar=1e-30)), largest)
-
-
-@functools.lru_cache(maxsize=None)
-def logsumexp_alone(axis: int) -> str:
-    source = Source()
-    return source.text([logsumexp(source, source.input(), axis)])
-
-
-@functools.lru_cache(maxsize=None)
-def logsumexp_of_two() -> str:
-    source = Source()
-    terms = source.input(), source.input()
-    larger, gap = source("_maximum", *terms), source("abs", source("elemwise_sub", *terms))
-    return source.text([source("elemwise_add", larger, source("log1p", source("exp", source("negative", gap))))])
-
-
-@functools.lru_cache(maxsize=None)
-def logsumexp_gradient() -> str:
-    """From the whole's gradient, a part's result and the whole's, the part's gradient."""
-    source = Source()
-    gradient, part, whole = (source.input() for _ in range(3))
-    return source.text([source("elemwise_mul", gradient, source("exp", source("elemwise_sub", part, whole)))])

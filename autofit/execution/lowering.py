@@ -19,13 +19,13 @@ from ..graph import traits
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Operator, Shape, Spec, Value, inputs_of
 from ..graph.operators import record_of
-from ..graph.operators.own import LOGSUMEXP, LOOKUP
+from ..graph.operators.own import LOOKUP
 from ..graph.rematerialization import TRIFLE
 from ..internals import in_place
 from ..internals.compiling import CompiledGraph, Port, Source, compiled
 from ..planning.program import Configuration, Step
 from ..planning.segments import Segment, segments_of
-from . import layered, masks
+from . import masks, softmax
 from .batchnorm import Measured
 
 _UNHELD_SHARE = 1 / 32  # of a step's largest array
@@ -185,8 +185,8 @@ def lower(segment: Segment, masked: AbstractSet[Node], measures: bool, bind: Bin
             continue
         if node in bits:
             made = masks.applied(source, op, result.shape, inputs[0], *bits[node])
-        elif op.name == LOGSUMEXP:
-            made = layered.logsumexp(source, inputs[0], op.get("axis"))
+        elif op.name in softmax.EXPANDED:
+            made = softmax.expanded(source, node, inputs)
         elif node in statistics:
             own = [*inputs[:3], *scratch[node.inputs[3].spec]]
             made = statistics[node] = source.add(op.with_attrs(output_mean_var=True), own)

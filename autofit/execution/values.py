@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Callable, Iterable
+from typing import Callable, Iterable, Mapping
 
 import numpy as np
 from mxnet.ndarray import NDArray
@@ -14,7 +14,7 @@ from ..internals import graphs, places
 from ..internals.compiling import compiled
 from ..planning.program import Program, Step
 from ..planning.scheduling import is_spilled
-from . import layered
+from . import softmax
 from .away import in_place
 from .offloading import InNumpy
 from .parts import Borrowed, Filled, InMemory, OverlappingSums, Span, Stored, added, cast, larger, plain, scaled
@@ -52,6 +52,11 @@ class Values:
     def whole(self, value: Value) -> NDArray:
         return self.at_hand[value] if value in self.at_hand else self[value].read()
 
+    def fetch_ahead(self, step: Step, arrays: Mapping[Value, NDArray]) -> None:
+        """What the step hands on to the next. `arrays` are those that it has on the device."""
+        wanted = [value for value in step.hands_on if value in self.stored or value.node is None]
+        self.at_hand = {v: graphs.detached(arrays[v]) if v in arrays else self.whole(v) for v in wanted}
+
     def keep(self, value: Value, array: NDArray) -> None:
         if value in self._program.config.offloaded:
             self.stored[value], self.at_hand[value] = self._place_for(value), array
@@ -75,7 +80,7 @@ class Values:
         if value in self.stored:
             total = self.stored[value].read()
             if reduction == LOGSUMEXP:
-                (array,) = compiled(layered.logsumexp_of_two(), copy=value.spec)([array, total])
+                (array,) = compiled(softmax.logsumexp_of_two(), copy=value.spec)([array, total])
             else:
                 array = larger(array, total) if reduction == "max" else added(array, total)
         self.stored[value] = InMemory(value.spec, array)

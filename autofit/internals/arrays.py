@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from typing import Sequence
 
 import mxnet as mx
 import numpy as np
 from mxnet.base import _LIB, NDArrayHandle, check_call
 from mxnet.ndarray import NDArray
-from mxnet.ndarray.ndarray import _new_alloc_handle
+from mxnet.ndarray.ndarray import _DTYPE_NP_TO_MX, _SIGNED_INT32_UPPER_LIMIT, _new_alloc_handle
 
 from ..graph.nodes import Shape, Spec
 
+_create = _LIB["MXNDArrayCreateEx"]
 _SPARSE_INDEX = 8  # bytes
 _names: dict[tuple[int, int], str] = {}
 
@@ -40,13 +42,26 @@ def computing_device(device: str) -> str:
     return "cpu(0)" if device.startswith("cpu_") else device
 
 
+def _new(spec: Spec, is_delayed: bool) -> NDArray:
+    """Past the patch that puts the script's new arrays on the host."""
+    shape, ctx, handle = spec.shape, context_of(spec.device), NDArrayHandle()
+    if math.prod(shape) > _SIGNED_INT32_UPPER_LIMIT:  # which few builds allow
+        return NDArray(_new_alloc_handle(shape, ctx, is_delayed, spec.dtype))
+    dtype = _DTYPE_NP_TO_MX[spec.dtype if spec.dtype.names else spec.dtype.type]
+    where = ctx.device_typeid, ctx.device_id
+    check_call(
+        _create((ctypes.c_uint * len(shape))(*shape), len(shape), *where, is_delayed, dtype, ctypes.byref(handle))
+    )
+    return NDArray(handle)
+
+
 def unallocated(spec: Spec) -> NDArray:
     """It takes memory when it is first written."""
-    return NDArray(_new_alloc_handle(spec.shape, context_of(spec.device), True, spec.dtype))
+    return _new(spec, True)
 
 
 def allocated(spec: Spec) -> NDArray:
-    return NDArray(_new_alloc_handle(spec.shape, context_of(spec.device), False, spec.dtype))
+    return _new(spec, False)
 
 
 def zeros(spec: Spec) -> NDArray:

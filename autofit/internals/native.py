@@ -32,7 +32,7 @@ from .layouts import Context, Handle, Resource, Workspace, knows_storage_ids, si
 GENERATOR_BYTES = 4_000_000  # mshadow::Random's buffer, one for each thread and device
 _ANY_STORAGE = -1
 _DO_NOTHING = ctypes.CDLL(None).getpid  # as a task for the engine
-_WORKERS = "MXNET_GPU_WORKER_NTHREADS"
+_COPYING_THREADS = 12
 _GRAPH_ENTRY_OFFSET = layouts.GRAPH_ENTRY_OFFSET
 
 knows_graph_nodes = layouts.knows_graph_nodes
@@ -191,19 +191,27 @@ def restart_engine() -> bool:
     return True
 
 
-class _Workers:
-    is_one = False
+_thread_counts: set[str] = set()  # the variables that the engine has been restarted for
+
+
+def _set_thread_count(variable: str, count: int) -> None:
+    """From now on, unless the user has chosen the number. The engine must be idle, with no error pending.
+
+    MXNet reads the variable again at each fork, so it stays set, but not in the script's `os.environ`.
+    """
+    if variable not in _thread_counts and variable not in os.environ:
+        os.putenv(variable, str(count))
+        _thread_counts.update([variable] * restart_engine())
 
 
 def use_one_worker_for_each_card() -> None:
-    """From now on, unless the user has chosen their number. The engine must be idle, with no error pending.
+    """A worker frees a task's arrays after it has released the next task. With two, that one would find them there."""
+    _set_thread_count("MXNET_GPU_WORKER_NTHREADS", 1)
 
-    A worker frees a task's arrays after it has released the next task. With two, that one would find them still there.
-    MXNet reads the variable again at each fork, so it stays set, but not in the script's `os.environ`.
-    """
-    if not _Workers.is_one and _WORKERS not in os.environ:
-        os.putenv(_WORKERS, "1")
-        _Workers.is_one = restart_engine()
+
+def copy_both_ways_at_once() -> None:
+    """A thread waits for its copy to end. MXNet's two are soon both held by copies that go the same way."""
+    _set_thread_count("MXNET_GPU_COPY_NTHREADS", _COPYING_THREADS)
 
 
 def _start_workers(ctx: mx.Context) -> None:

@@ -172,7 +172,8 @@ def is_zero(array: NDArray) -> bool:
     """It is read in pieces, which take no memory of the device's."""
     flat = reshaped(graphs.detached(array), (size := math.prod(array.shape),))
     return not any(
-        flat._slice(at, min(size, at + _READ_AT_ONCE)).asnumpy().any() for at in range(0, size, _READ_AT_ONCE)
+        flat._slice(at, min(size, at + _READ_AT_ONCE)).asnumpy().view("uint8").any()
+        for at in range(0, size, _READ_AT_ONCE)
     )
 
 

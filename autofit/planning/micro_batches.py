@@ -77,6 +77,9 @@ class MicroBatches(Stage):
         super().__init__(nodes)
         self.splits, self._sizes, self.inner, self.across = splits, sizes, inner, across
         self._own_splits = tuple(map(splits.__getitem__, self.nodes))
+        self.cut = {
+            v for node, split in zip(self.nodes, self._own_splits) for v, rows in zip(node.inputs, split.inputs) if rows
+        }
         self.has_halos = any(split.window for split in self._own_splits)
         self.is_a_scan = any(split.carried for split in self._own_splits)
         self.is_by_columns = bool(self.nodes[0].columns)
@@ -171,6 +174,10 @@ class MicroBatches(Stage):
             host += times * (part.program.demand.host + timing.HOST_PART)
         moving = costs.of_moving(up + down, backend)
         if backend.gpu:
+            # A weight's gradient leaves after the last part.
+            work += costs.of_moving(
+                sum(v.nbytes for v in gradients[1] if v.name and v in config.offloaded and v not in self.cut), backend
+            )
             return max(work, costs.of_moving(max(up, down), backend), host) + moving / count, host, up + down
         return work + moving, host, up + down
 

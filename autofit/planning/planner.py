@@ -152,6 +152,7 @@ class Planner:
 
     def _search(self, graph: Graph, rows: Assignment, portions: Portions) -> None:
         self._graph, self._rows = graph, rows
+        self._for_fetching = portions.for_fetching_ahead(graph) if portions.room == self._request.room else 0
         self._drafters.append(Drafter(self._request.config, portions))
         facts = self._facts()
         policies = [FIXED_POLICY, *[POLICY[1:]] * self._request.may_lower] if Fact.FIXED in facts else [POLICY]
@@ -204,7 +205,7 @@ class Planner:
         request = self._request
         backend = request.lean_backend if way.is_lean and request.lean_backend else request.config.backend
         config = replace(request.config, backend=backend, compiles=way.compiles, bulk_scale=int(not way.is_lean))
-        request = replace(request, config=config)
+        request = replace(request, config=config, room=request.room - self._for_fetching)
         for _ in range(1 + _QUIETER_TRIES):
             found = list(way.search(Ways(self._graph, self._rows, request, self._drafters[-1])))
             fitting = [self._timed(draft) for draft in found if draft.fits(request.room)]

@@ -52,7 +52,7 @@ def _by_step(program: Program) -> Iterator[tuple[Blocks, Blocks]]:
         move(gradients, arriving if step.stage.sizes else (), ())
         during = alive.copy()
         during.update(own)
-        during.update(sizes_of(step.fetches_ahead, config))
+        during.update(sizes_of((*step.fetches_ahead, *step.lingering), config))
         yield before, during | before
         if step.action is Action.RECORD:
             held[step.stage] = own - sizes_of(step.makes, config)

@@ -48,6 +48,7 @@ class Step:
     releases: list[Value] = field(default_factory=list)
     hands_on: Sequence[Value] = ()  # offloaded values that it leaves on the device for the next step, or fetches for it
     downloads_go_on: bool = False  # during the next step
+    lingering: Sequence[Value] = ()  # weights whose gradients from the step before are still on their way to the host
     recorded_by: Step | None = None  # for a backward pass from what is held
     is_first: bool = False  # no earlier step has run these nodes
     is_last: bool = True  # no later one will
@@ -58,9 +59,13 @@ class Step:
         return [each for each in reads if each not in self.zeros] if self.zeros else reads
 
     @property
+    def reads_whole(self) -> Sequence[Value]:
+        return [each for each in self.reads if each not in self.stage.cut] if self.stage.cut else self.reads
+
+    @property
     def fetches_ahead(self) -> list[Value]:
         """Those of `hands_on` that take memory beside the step's own."""
-        return [value for value in self.hands_on if value not in self.makes and value not in self.reads]
+        return [value for value in self.hands_on if value not in self.makes and value not in self.reads_whole]
 
     @property
     def differentiates(self) -> bool:
@@ -75,7 +80,7 @@ class Step:
         abroad = [node for node in self.stage.nodes if device_of(node) != device] if self.heads else []
         own = set(stage.nodes)
         sent = [value for value in inputs_of(abroad) if value.node in own and value in graph.differentiated]
-        names = "makes", "variables", "zeros", "releases", "hands_on"
+        names = "makes", "variables", "zeros", "releases", "hands_on", "lingering"
         lists: dict[str, Any] = {name: here(getattr(self, name)) for name in names}
         lists["recorded_by"] = self.recorded_by and self.recorded_by.on(device, stage, graph)
         return replace(self, stage=stage, heads=list(dict.fromkeys((*here(self.heads), *sent))), **lists)
@@ -192,6 +197,7 @@ class Stage(ABC):
     """Some nodes, and one way to run them."""
 
     holds = False  # whether it keeps what backward needs from its first run, or else runs again
+    cut: AbstractSet[Value] = frozenset()  # the inputs that it reads in parts
     is_a_scan = False
     goes_forward_first = False  # its backward pass starts from what an earlier forward pass has left of each part
 
@@ -244,6 +250,7 @@ class Program:
     config: Configuration  # with all leaves that it adds to
     demand: Demand
     spilled: int = 0  # the most that is offloaded at one time
+    fetching: AbstractSet[int] = frozenset()  # the steps during which a card fetches what the next one reads
 
     @cached_property
     def is_layer_by_layer(self) -> bool:

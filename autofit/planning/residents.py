@@ -22,7 +22,7 @@ from .request import Request
 
 _STEP_SHARES = (1 / 4, 1 / 2, 1)  # of the card
 _LEAST_SHARE, _ENOUGH_FOR_SLICES = 1 / 8, 512 * MIB  # for the update, and for the script's own work on the weights
-_FAST_ENOUGH = 1.4  # times plain Gluon's step and the transfers together, so that more room is not worth a search
+_FAST_ENOUGH = 1.15  # times the longer of plain Gluon's step and the transfers, so that more room is not worth a search
 _SLACK = 1.1
 
 
@@ -79,7 +79,7 @@ def share_card(
         fetching = costs.of_moving(
             sum(v.nbytes for v in away if v in planned.readers) * (1 + bool(graph.heads)), backend
         )
-        is_fast = seconds <= _FAST_ENOUGH * (costs.of_plain_gluon(planned, backend) + fetching + update)
+        is_fast = seconds <= _FAST_ENOUGH * (max(costs.of_plain_gluon(planned, backend), fetching) + update)
         if is_fast or seconds > min(each.seconds for each in tries):
             break
     best = min(reversed(tries), key=lambda each: each.seconds)

@@ -124,15 +124,37 @@ def _mark_last_uses(graph: Graph, steps: Sequence[Step]) -> None:
             ran.add(step.stage)
 
 
-def _mark_transfers(steps: Sequence[Step], config: Configuration, fetching: AbstractSet[int]) -> None:
-    """An offloaded value stays on the device while whole steps go on reading it. Those in `fetching` bring the rest."""
+def _wanted_next(step: Step, following: Step, graph: Graph, config: Configuration) -> list[Value]:
+    """What is offloaded, and may be on the device before the following step begins. Beside parts, that is weights."""
+    is_whole = not (step.stage.sizes or following.stage.sizes)
+    return [v for v in following.reads_whole if v in config.offloaded and (is_whole or v in graph.fetched_weights)]
+
+
+def _parted(steps: Sequence[Step]) -> set[Node]:
+    return {node for step in steps if step.stage.sizes for node in step.stage.nodes}
+
+
+def _sent(step: Step, graph: Graph, config: Configuration, parted: AbstractSet[Node]) -> list[Value]:
+    """The values whose gradients a step sends to the host, if it runs whole and has weights that are away."""
+    if step.stage.sizes or not step.differentiates or graph.away.isdisjoint(step.variables):
+        return []
+    return [value for value in step.variables if is_spilled(value, config, parted) and value not in graph.direct]
+
+
+def _mark_transfers(graph: Graph, steps: Sequence[Step], config: Configuration, fetching: AbstractSet[int]) -> None:
+    """An offloaded value stays on the device while steps go on reading it whole. Those in `fetching` bring the rest."""
+    parted = _parted(steps) if fetching else set()
     for at, (step, following) in enumerate(zip(steps, steps[1:]) if config.offloaded else ()):
+        wanted = _wanted_next(step, following, graph, config)
+        own = {*(() if step.stage.sizes else step.makes), *step.reads_whole}
+        step.hands_on = [
+            each for each in wanted if (each in own or at in fetching) and (each in own or each not in step.makes)
+        ]
         if not (step.stage.sizes or following.stage.sizes):
-            own = {*step.makes, *step.reads}
-            wanted = [each for each in following.reads if each in config.offloaded]
-            step.hands_on = [each for each in wanted if each in own or at in fetching]
             leaving = {each for each in step.makes if each in config.offloaded}
             step.downloads_go_on = config.backend.gpu and not step.differentiates and leaving.issubset(wanted)
+            if at in fetching and not leaving and (sent := _sent(step, graph, config, parted)):
+                step.downloads_go_on, following.lingering = True, sent
 
 
 def gradient_bytes(leaf: Value, graph: Graph) -> int:
@@ -163,7 +185,8 @@ class Draft:
         """`fetching` numbers the steps during which a card fetches what the next one reads."""
         self._graph, self._stages, self.steps = graph, stages, _steps(graph, stages)
         _mark_last_uses(graph, self.steps)
-        _mark_transfers(self.steps, config, fetching)
+        _mark_transfers(graph, self.steps, config, fetching)
+        self._fetching = fetching
         self._uses: collections.Counter[Value] = collections.Counter()
         for step in self.steps:
             for value in step.variables if step.differentiates else ():
@@ -217,7 +240,7 @@ class Draft:
         if len(graph.busy_devices) > 1:
             fullest = max(map(self._demand_on, graph.busy_devices), key=lambda each: each.need)
             demand = fullest._replace(cost=demand.cost, host=demand.host, moved=demand.moved)
-        return Program(graph, self._stages, self.steps, config, demand, self._ledger.spilled)
+        return Program(graph, self._stages, self.steps, config, demand, self._ledger.spilled, self._fetching)
 
     def spare_and_own(self, room: int) -> list[tuple[int, int]]:
         """For each step, the bytes of the room that it leaves, and those that it takes beside what is stored."""
@@ -226,12 +249,18 @@ class Draft:
         return [(for_arrays - peak, own.peak) for peak, own in zip(_peaks(self.steps, demands, self._ledger), demands)]
 
     def fetching_ahead(self, room: int) -> Draft:
-        """The same, but whole steps fetch what the next one reads, where there is room for that."""
-        size, away, fetching = self._config.backend.allocated, self._config.offloaded, set()
-        for at, (step, following, (spare, _)) in enumerate(zip(self.steps, self.steps[1:], self.spare_and_own(room))):
-            wanted = [value for value in following.reads if value in away and value not in step.hands_on]
-            if 0 < sum(size(value.nbytes) for value in wanted) <= spare:
+        """The same, but where there is room a step fetches what the next one reads, and does not wait for downloads."""
+        graph, config, steps, fetching = self._graph, self._config, self.steps, set()
+        spares, parted = [spare for spare, _ in self.spare_and_own(room)], _parted(steps)
+        for at, (step, following) in enumerate(zip(steps, steps[1:])):
+            wanted = [value for value in _wanted_next(step, following, graph, config) if value not in step.hands_on]
+            coming, going = (
+                sum(config.backend.allocated(v.nbytes) for v in each)
+                for each in (wanted, _sent(step, graph, config, parted))
+            )
+            if coming + going > 0 and coming <= spares[at] and going <= spares[at + 1]:
                 fetching.add(at)
+                spares[at + 1] -= going
         return Draft(self._graph, self._stages, self._config, fetching) if fetching else self
 
     def _demand_on(self, device: str) -> Demand:
@@ -259,8 +288,7 @@ def schedule(graph: Graph, stages: Sequence[Stage], config: Configuration) -> Pr
 
 def rescheduled(program: Program, **changes: Any) -> Program:
     """The same stages, with those changes to the configuration."""
-    fetching = {at for at, step in enumerate(program.steps) if step.fetches_ahead}
-    return Draft(program.graph, program.stages, replace(program.config, **changes), fetching).program
+    return Draft(program.graph, program.stages, replace(program.config, **changes), program.fetching).program
 
 
 class _Ledger(NamedTuple):
@@ -273,7 +301,7 @@ class _Ledger(NamedTuple):
 
 def _ledger(graph: Graph, steps: Sequence[Step], config: Configuration, uses: collections.Counter[Value]) -> _Ledger:
     size = config.backend.allocated
-    parted = {node for step in steps if step.stage.sizes for node in step.stage.nodes}
+    parted = _parted(steps)
     repeated = {node for step in steps if not step.is_last for node in step.stage.nodes}
     live = sum(
         size(node.inputs[0].nbytes // _MASK_BITS)
@@ -288,7 +316,7 @@ def _ledger(graph: Graph, steps: Sequence[Step], config: Configuration, uses: co
     stored: set[Value] = set()
     gradients: dict[Value, int] = {}
     for step in steps:
-        passing = sum(size(value.nbytes) for value in step.fetches_ahead)
+        passing = sum(size(value.nbytes) for value in (*step.fetches_ahead, *step.lingering))
         for value in step.variables if step.differentiates else ():
             if value in graph.direct:
                 continue
@@ -340,12 +368,9 @@ def _with_transfers(steps: Sequence[Step], demands: Sequence[Demand], config: Co
         if config.offloaded and not step.stage.sizes:
             fetched, ahead = away(value for value in step.reads if value not in at_hand), away(step.fetches_ahead)
             sent = away(step.makes)
-        work = found.cost
-        if config.offloaded and not step.stage.sizes and step.differentiates:  # the gradients of weights that are away
-            gradients = away(value for value in step.variables if value.node is None)
-            work, moved = work + costs.of_moving(gradients, config.backend), moved + gradients
+            sent += away(value for value in step.variables if value.node is None and step.differentiates)
         seconds += costs.of_moving(fetched + sent * (not step.downloads_go_on), config.backend)
-        seconds += max(work, costs.of_moving(max(ahead, leaving), config.backend))
+        seconds += max(found.cost, costs.of_moving(max(ahead, leaving), config.backend))
         moved, leaving, at_hand = (
             moved + found.moved + fetched + ahead + sent,
             sent * step.downloads_go_on,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Iterator, NamedTuple, Sequence
 
 from ..graph.graph import Graph
@@ -16,6 +17,7 @@ from .strategies import Checkpoint
 # Beside a stage's weights lie their gradients, those of the stage before, and the weights of the next.
 _STAGE_SHARE, _PART_SHARE = 1 / 8, 1 / 2  # of the room
 _ENOUGH_FOR_A_STAGE, _ENOUGH_FOR_A_PART = 128 * MIB, 32 * MIB  # more would only delay the first
+_GOOD_SHARE = 1 / 3
 _COPIES_OF_AWAY, _COPIES_OF_OTHERS = 6, 2
 
 
@@ -33,6 +35,11 @@ class Portions(NamedTuple):
     def least_table(self) -> int:
         return int(_STAGE_SHARE * self.room)
 
+    def for_fetching_ahead(self, graph: Graph) -> int:
+        """The room to leave for the next stage's weights, and for the gradients of the last."""
+        whole = (value for value in graph.away if any(not reader.columns for reader, _ in graph.readers.get(value, ())))
+        return min(self.most_in_a_stage, sum(value.nbytes for value in whole)) * (1 + bool(graph.heads))
+
     def columns(self, graph: Graph, nodes: Sequence[Node]) -> tuple[int, ...]:
         """The sizes of the parts of a stretch that runs by columns."""
         count, inside = nodes[0].columns.count, set(nodes)
@@ -47,18 +54,27 @@ class Portions(NamedTuple):
         return fixed_sizes(count, size if size == count else size // timing.TILE * timing.TILE or max(1, size))
 
     def _runs(self, graph: Graph, nodes: Sequence[Node], splits: Splits) -> Iterator[list[Node]]:
-        run: list[Node] = []
-        weights: set[Value] = set()
-        for node in nodes:
-            cuts = splits[node].inputs if node in splits else [None] * len(node.inputs)
-            own = {v for v, rows in zip(node.inputs, cuts) if v in graph.fetched_weights and not rows}
-            own = {value for value in own if value.node not in run} - weights
-            if own and weights and sum(value.nbytes for value in own | weights) > self.most_in_a_stage:
-                yield run
-                run, weights = [], set()
-            run.append(node)
-            weights |= own
-        yield run
+        """Each ends where the fewest bytes cross, once it has a good share of the weights that it may have."""
+        places, changes = {node: at for at, node in enumerate(nodes)}, [0] * (len(nodes) + 2)
+        for at, value in ((at, value) for at, node in enumerate(nodes) for value in node.outputs):
+            last_read = max((places.get(reader, len(nodes)) for reader, _ in graph.readers.get(value, ())), default=at)
+            changes[at + 1] += value.nbytes
+            changes[last_read + 1] -= value.nbytes
+        crossing, start = list(itertools.accumulate(changes)), 0
+        while start < len(nodes):
+            weights: set[Value] = set()
+            nbytes, ends, stop = 0, [], len(nodes)
+            for at, node in enumerate(nodes[start:], start):
+                cuts = splits[node].inputs if node in splits else [None] * len(node.inputs)
+                own = {v for v, rows in zip(node.inputs, cuts) if v in graph.fetched_weights and not rows} - weights
+                more = sum(value.nbytes for value in own if value.node not in nodes[start:at])
+                ends += [at] * (nbytes >= _GOOD_SHARE * self.most_in_a_stage > 0)
+                if more and nbytes and nbytes + more > self.most_in_a_stage:
+                    stop = min(reversed(ends or [at]), key=crossing.__getitem__)
+                    break
+                weights, nbytes = weights | own, nbytes + more
+            yield list(nodes[start:stop])
+            start = stop
 
     def stretches(self, graph: Graph, stretches: Sequence[list[Node]], splits: Splits) -> list[list[Node]]:
         """Those in parts end where their weights grow too many, so all parts pass some layers before the next come.

@@ -147,8 +147,9 @@ class Batch:
         # An operator's workspace is at most like its largest array.
         largest = max((each.spec.nbytes for each in cut), default=1)
         peak = AT_ONCE * max(map(at_work, range(len(self._calls)))) + largest
-        most = max(1, int(self._rows * min(room / peak, _LARGEST_SLICE / largest)))
-        return -(-self._rows // -(-self._rows // most))
+        # A power of two, so that slices of different arrays can use the same blocks of a card's pool.
+        nbytes = 1 << max(1, min(_LARGEST_SLICE, room * largest // peak)).bit_length() - 1
+        return min(self._rows, max(1, self._rows * nbytes // largest))
 
     def run(self) -> None:
         operands = list(self._operands.values())

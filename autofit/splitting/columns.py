@@ -14,6 +14,7 @@ import numpy as np
 from ..graph import traits
 from ..graph.graph import Graph
 from ..graph.nodes import Node, Value
+from ..graph.operators.own import PICK
 from ..graph.rows import Rows
 from .assignment import Splits
 from .building import Builder
@@ -21,7 +22,7 @@ from .cuts import split_by_columns
 from .rewrites import looked_up
 from .statistics import layer_by_layer, logsumexp
 
-_EXACT_IN_FLOAT32 = 1 << 24
+_INDEX = np.dtype("int32")
 
 
 def tables_of(graph: Graph, least: int) -> list[Value]:
@@ -74,17 +75,14 @@ def _can_run_again(graph: Graph, node: Node) -> bool:
 
 
 def _without_indices(graph: Graph, classes: AbstractSet[int], least: int) -> Graph:
-    """An index into the classes becomes a comparison with each class's number, which can be cut like any array."""
+    """What indexes the classes is given each class's number, in an array that is cut with them."""
 
     def rewrite(node: Node, inputs: Sequence[Value]) -> list[Node] | None:
         build, result = Builder(node), node.outputs[0]
         if node.origin in graph.done:
             return None
         if node.op.name == "one_hot" and result.shape[-1] in classes and result.nbytes > least:
-            is_it = _is_indexed(build, build.cast(inputs[0], np.dtype("int32")), result.shape, len(result.shape) - 1)
-            wide = result.spec._replace(shape=(*result.shape, 1))
-            (made,) = build.add(node.op.with_attrs(depth=1), [build("_minus_scalar", is_it, scalar=1)], [wide])
-            return build.giving(build.reshape(made, result.shape))
+            return build.giving(_one_hot(build, node, inputs[0]))
         if node.op.name == "pick" and node.op.get("mode", "clip") == "clip" and inputs[0].nbytes > least:
             axis = node.op.get("axis", -1) % len(inputs[0].shape)
             if inputs[0].shape[axis] in classes and inputs[0].spec.dtype.kind == "f" and result.shape:
@@ -95,14 +93,19 @@ def _without_indices(graph: Graph, classes: AbstractSet[int], least: int) -> Gra
     return graph.rewritten(rewrite)
 
 
-def _is_indexed(build: Builder, indices: Value, shape: Sequence[int], axis: int) -> Value:
-    """Ones where the index is the position along the axis."""
-    count = shape[axis]
-    spec = indices.spec._replace(shape=(count,), dtype=np.dtype("float32" if count <= _EXACT_IN_FLOAT32 else "int32"))
-    numbers = build("_arange", gives=spec, start=0, stop=count, ctx=spec.device, dtype=spec.dtype.name)
-    numbers = build.reshape(numbers, tuple(size if at == axis else 1 for at, size in enumerate(shape)))
-    indices = build.reshape(build.cast(indices, spec.dtype), (*shape[:axis], 1, *shape[axis + 1 :]))
-    return build("broadcast_equal", numbers, indices, gives=tuple(shape))
+def _numbers(build: Builder, like: Value, count: int) -> Value:
+    spec = like.spec._replace(shape=(count,), dtype=_INDEX)
+    return build("_arange", gives=spec, start=0, stop=count, ctx=spec.device, dtype=_INDEX.name)
+
+
+def _one_hot(build: Builder, node: Node, indices: Value) -> Value:
+    """As one of depth 1, of 0 where the index is the column's number and of -1 elsewhere."""
+    result = node.outputs[0].spec
+    numbers = build.reshape(_numbers(build, indices, result.shape[-1]), (1,) * len(indices.shape) + result.shape[-1:])
+    indices = build.reshape(build.cast(indices, _INDEX), (*indices.shape, 1))
+    is_it = build("_minus_scalar", build("broadcast_equal", numbers, indices, gives=result.shape), scalar=1)
+    (made,) = build.add(node.op.with_attrs(depth=1), [is_it], [result._replace(shape=(*result.shape, 1))])
+    return build.reshape(made, result.shape)
 
 
 def _picked(build: Builder, x: Value, indices: Value, axis: int) -> Value:
@@ -114,11 +117,9 @@ def _picked(build: Builder, x: Value, indices: Value, axis: int) -> Value:
         is_softmax &= source.recording == build.recording
         x = source.inputs[0] if is_softmax else x
     x = build.cast(x, np.promote_types(x.spec.dtype, np.float32))
-    indices = build("clip", build.cast(indices, np.dtype("int32")), a_min=0, a_max=x.shape[axis] - 1)
-    is_it = build.cast(_is_indexed(build, indices, x.shape, axis), x.spec.dtype)
-    shape = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    # A product would turn a masked logit of minus infinity into NaN.
-    picked = build("sum", build("where", is_it, x, is_it), gives=shape, axis=axis, keepdims=True)
+    shape, count = (*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.shape[axis]
+    indices = build.reshape(build("clip", build.cast(indices, _INDEX), a_min=0, a_max=count - 1), shape)
+    picked = build(PICK, x, indices, _numbers(build, x, count), gives=shape, axis=axis)
     return build("elemwise_sub", picked, logsumexp(build, x, axis)) if is_softmax else picked
 
 

@@ -107,7 +107,10 @@ class Chooser:
                     lambda: runtime.chastened(
                         runtime.tracker.budget(tightest, leaves.values(), limit, kept), account, history
                     ),
-                    lambda room: _request(runtime, snapshot, traced, account, room),
+                    lambda room: replace(
+                        _request(runtime, snapshot, traced, account, room),
+                        pool_room=room if is_training and account.backend.pool != "Unpooled" else None,
+                    ),
                     must_grow,
                 )
 

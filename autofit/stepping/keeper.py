@@ -180,6 +180,7 @@ class Keeper:
         new = sum(spec_of(each).nbytes for each in out if not places.is_away(each) or places.is_blank(each))
         self.claim_host(device, new, sum(each.to_come for each in leaving) + self._stores_bytes(device) * bool(leaving))
         with self._moving():
+            native.copy_both_ways_at_once()
             states_away.clear()
             states_away.update(states)
             for array in out:

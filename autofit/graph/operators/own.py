@@ -7,13 +7,14 @@ from typing import Iterator
 from ..kernels import mkldnn, workspaces
 from ..nodes import Node
 from .cutting import Axes, aligned, all_but, in_place, ndim
-from .record import INPUTS, NONE, NOTHING, REST, Record
+from .record import FIRST, INPUTS, NONE, NOTHING, REST, Record, Saves
 
 ALIAS = "_alias"  # an array, as the block that it was given to sees it
 STATISTICS = "_statistics"  # shows a mean and an inverse deviation to the running statistics
 MOMENTS = "_moments"  # each channel's mean and mean square, in float64
 COEFFICIENTS = "_coefficients"  # from those, gamma and beta: the inputs with which a frozen BatchNorm does the same
 LOGSUMEXP = "_logsumexp"  # along one axis, which stays at length 1
+PICK = "_pick"  # along one axis, which stays at length 1. A third input numbers the columns, so those can be cut
 LOOKUP = "_lookup"  # an Embedding whose table resides on the host. Its second input has one row, and stands for that
 
 # An attribute of a BatchNorm whose backward pass has another mode than its forward pass. MXNet skips such names.
@@ -43,6 +44,12 @@ RECORDS = {
         region=aligned(lambda node: [Axes([node.op.axis(ndim(node))], [], LOGSUMEXP)]),
         hidden=lambda node: 2 * node.inputs[0].nbytes,
         workspace=workspaces.BOTH,
+    ),
+    PICK: Record(
+        gradient=FIRST,
+        saves=Saves(REST),
+        region=aligned(lambda node: [Axes([node.op.axis(ndim(node)), None, 0], [], "sum")]),
+        gathers=True,
     ),
     LOOKUP: Record(
         gradient=REST,
