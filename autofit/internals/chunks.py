@@ -14,7 +14,7 @@ from mxnet.ndarray import NDArray
 from ..graph.nodes import Spec
 from . import layouts
 from .arrays import spec_of, unallocated
-from .native import storage_id
+from .native import graph_node, storage_id
 
 is_available = layouts.knows_chunks
 _get_data = _LIB["MXNDArrayGetData"]
@@ -65,6 +65,17 @@ def exchange(first: NDArray, second: NDArray) -> None:
     ours, theirs = _memory_fields(first), _memory_fields(second)
     # One C-level chain, so that no interrupt leaves a block with two owners.
     list(map(setattr, [*ours, *theirs], ["raw"] * 6, [each.raw for each in (*theirs, *ours)]))
+
+
+def tell_graph(array: NDArray) -> None:
+    """After an exchange. A variable's node, and those of its recorded views, say on which device backward runs."""
+    address, true = graph_node(array).address, _handle(array).ctx
+    while address and (node := layouts.Node.from_address(address)).info_type:
+        noted = layouts.Context.from_address(node.info)
+        if (noted.dev_type == layouts.GPU) == (true.dev_type == layouts.GPU):
+            return
+        noted.dev_type, noted.dev_id = true.dev_type, true.dev_id
+        address = node.first_input[0] if node.first_input else 0
 
 
 def on_memory(address: int, spec: Spec) -> NDArray:

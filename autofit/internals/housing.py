@@ -20,8 +20,10 @@ _HEADER, _AXIS, _HOST = struct.Struct("<Iii"), 8, struct.pack("<ii", 1, 0)
 
 
 class Landlord(Protocol):
-    def making_weights(self, param: Parameter, dtype: Any, devices: Sequence[mx.Context]) -> ContextManager[None]:
-        """Around the making of a parameter's arrays."""
+    def making_weights(
+        self, param: Parameter, size: int, dtype: Any, devices: Sequence[mx.Context]
+    ) -> ContextManager[None]:
+        """Around the making of a parameter's arrays, of so many elements."""
 
     def wants_blank_gradient(self, param: Parameter, weight: NDArray) -> bool: ...
 
@@ -45,13 +47,13 @@ def _loading_onto_the_host(original: Original, array: NDArray, state: dict[str, 
 @contextlib.contextmanager
 def housed_by(landlord: Landlord) -> Iterator[None]:
     def make_weights(original: Original, param: Parameter, data: NDArray, devices: Sequence[mx.Context]) -> None:
-        with landlord.making_weights(param, data.dtype, devices):
+        with landlord.making_weights(param, data.size, data.dtype, devices):
             original(param, data, devices)
 
     def cast(original: Original, param: Parameter, dtype: Any) -> None:
         if param._data is None:
             return original(param, dtype)
-        with landlord.making_weights(param, dtype, param._ctx_list):
+        with landlord.making_weights(param, param._data[0].size, dtype, param._ctx_list):
             is_untouched = param._grad is not None and all(
                 places.is_blank(g) and places.is_zero(g) for g in param._grad
             )

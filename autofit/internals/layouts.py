@@ -22,6 +22,7 @@ from mxnet.base import _LIB, check_call
 
 WORD = sizeof(c_void_p)
 GRAPH_ENTRY_OFFSET = 88  # of NDArray::entry_: a shared_ptr to the node, then the output's index
+_NODE_ATTRIBUTES_BYTES = 120  # nnvm::NodeAttrs
 CPU_SPACE_OFFSET = 72  # of ResourceManagerImpl::cpu_space_, which points to a context and two vectors
 GPU_MUTEX_OFFSET = 48  # in Storage, after the virtual table and the CPU's mutex
 BULK_SIZE_OFFSET = 24  # of Imperative::backward_bulk_size_, just after variable_count_
@@ -257,8 +258,29 @@ def knows_chunks() -> bool:
         handles = [peek(chunk, Handle) for chunk in chunks]
         found = [(bool(each.dptr), each.size, each.ctx.dev_type) for each in handles]
         flags = [peek(chunk + variable_offset() + WORD + 1, ctypes.c_uint8).value for chunk in chunks]
-    is_known = knows_foreign_memory() and knows_storage_counts() and knows_engine()
+    is_known = knows_foreign_memory() and knows_storage_counts() and knows_engine() and knows_graph_nodes()
+    is_known = is_known and _knows_nodes()
     return is_known and found == [(False, 8, _CPU), (True, 8, _CPU)] and flags == [1, 0]
+
+
+class Node(ctypes.Structure):
+    """Of a recorded graph. Its `Imperative::AGInfo` begins with its device, and then its grad_req."""
+
+    _fields_ = (
+        ("attributes", ctypes.c_char * _NODE_ATTRIBUTES_BYTES),
+        ("first_input", POINTER(c_size_t)),
+        ("other_links", c_size_t * 5),
+        ("info_type", c_size_t),
+        ("info", c_size_t),
+    )
+
+
+def _knows_nodes() -> bool:
+    with _scratch() as make:
+        _attach_grad(array := _new(make), _new(make))
+        node = peek(peek(array + GRAPH_ENTRY_OFFSET).value, Node)
+        is_unlinked = not node.first_input and not any(node.other_links)
+        return is_unlinked and bool(node.info_type) and list(peek(node.info, c_int * 3)) == [_CPU, 0, 1]
 
 
 @_probe

@@ -143,6 +143,7 @@ def _replace(array: NDArray, other: NDArray) -> None:
             _books.away.pop(storage_of(each), None)
         else:
             _books.away[storage_of(each)] = new_place._replace(storage=WeakStorage(each))
+    chunks.tell_graph(array)
     _books.moves += 1
 
 

@@ -105,6 +105,17 @@ def sum_on_the_host(trainer: Trainer) -> None:
                 key: updater.sync_state_context(each, mx.cpu()) for key, each in old._updater.states.items()
             }
             updater.states_synced = dict.fromkeys(updater.states, False)
+    share_counts(trainer)
+
+
+def share_counts(trainer: Trainer) -> None:
+    """An optimizer counts a weight's updates by the device of the store's sum, which differs between kinds of store."""
+    if store_of(trainer) == Store("local", True):
+        by_device = trainer._optimizer._all_index_update_counts
+        counts = sorted((each for own in by_device.values() for each in own.items()), key=lambda each: each[1])
+        for ctx in trainer._contexts:
+            by_device.setdefault(ctx.device_id, {}).update(counts)
+        by_device[0].update(counts)
 
 
 def copies_on_the_host(trainer: Trainer) -> int:

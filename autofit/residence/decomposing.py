@@ -1,4 +1,4 @@
-"""Operators on many weights at once, or with a norm inside, as simpler ones that can be cut.
+"""Operators on many weights at once, as simpler ones that can be cut.
 
 From `src/operator/optimizer_op.cc`, `contrib/multi_lamb.cc` and `contrib/adamw.cc`.
 """
@@ -10,7 +10,6 @@ from typing import Any, Callable, Mapping, Optional, Sequence
 from mxnet.ndarray import NDArray
 
 from ..graph.nodes import Operator
-from ..internals.arrays import reshaped
 from .rules import SUM_OF_SQUARES
 
 Run = Callable[[Operator, Sequence[NDArray], Sequence[NDArray]], Sequence[NDArray]]
@@ -56,15 +55,21 @@ def _root(run: Run, array: NDArray) -> NDArray:
 
 
 def _lamb(run: Run, op: Operator, inputs: Sequence[NDArray], outputs: Sequence[NDArray]) -> Results:
-    name = "mp_lamb_update_phase" if "_mp_" in op.name else "lamb_update_phase"
+    """`mp_lamb_update_phase2` would leave the master copy as it was, so that gets the plain operator."""
+    name = "mp_lamb_update_phase1" if "_mp_" in op.name else "lamb_update_phase1"
     shared = _some(op, "beta1", "beta2", "epsilon", "bias_correction", "rescale_grad", "clip_gradient")
     for at, group in enumerate(_groups(inputs, len(outputs))):
-        first = Operator(f"{name}1", {**shared, **_picked(op, at, {"step_count": "t", "wds": "wd"})})
+        first = Operator(name, {**shared, **_picked(op, at, {"step_count": "t", "wds": "wd"})})
         (direction,) = run(first, group, ())
         squares = [run(SUM_OF_SQUARES, [each], ())[0] for each in (group[0], direction)]
         own = {**_some(op, "lower_bound", "upper_bound"), **_picked(op, at, {"learning_rates": "lr"})}
         norms = [_cast(run, _root(run, each), direction) for each in squares]
-        run(Operator(f"{name}2", own), [group[0], direction, *norms, *group[4:]], [outputs[at]])
+        masters = group[4:]
+        (weight,) = run(
+            Operator("lamb_update_phase2", own), [*(masters or group[:1]), direction, *norms], masters or [outputs[at]]
+        )
+        if masters:
+            run(Operator("Cast", {"dtype": outputs[at].dtype.__name__}), [weight], [outputs[at]])
     return outputs
 
 
@@ -72,21 +77,10 @@ def _cast(run: Run, array: NDArray, like: NDArray) -> NDArray:
     return run(Operator("Cast", {"dtype": like.dtype.__name__}), [array], ())[0]
 
 
-def _into(run: Run, result: NDArray, outputs: Sequence[NDArray]) -> Sequence[NDArray]:
-    return run(Operator("_copyto"), [result], outputs) if outputs else [result]
-
-
 def _sums_of_squares(run: Run, op: Operator, inputs: Sequence[NDArray], outputs: Sequence[NDArray]) -> Results:
     if len(inputs) == 1:
         return None
     return run(Operator("Concat", {"dim": 0}), [run(SUM_OF_SQUARES, [each], ())[0] for each in inputs], outputs)
-
-
-def _norm(run: Run, op: Operator, inputs: Sequence[NDArray], outputs: Sequence[NDArray]) -> Results:
-    if op.get("ord", 2) != 2 or op.get("axis") not in (None, ()) or op.get("out_dtype"):
-        return None
-    root = _cast(run, _root(run, run(SUM_OF_SQUARES, inputs, ())[0]), inputs[0])
-    return _into(run, reshaped(root, (1,) * (inputs[0].ndim if op.get("keepdims") else 1)), outputs)
 
 
 def _all_finite(run: Run, op: Operator, inputs: Sequence[NDArray], outputs: Sequence[NDArray]) -> Results:
@@ -118,7 +112,6 @@ _RULES: dict[str, Callable[[Run, Operator, Sequence[NDArray], Sequence[NDArray]]
     **dict.fromkeys(("_multi_lamb_update", "_multi_mp_lamb_update"), _lamb),
     **dict.fromkeys(("all_finite", "multi_all_finite"), _all_finite),
     "multi_sum_sq": _sums_of_squares,
-    "norm": _norm,
     "reset_arrays": _reset,
     "zeros_like": _zeros_like,
 }

@@ -21,7 +21,7 @@ class Slicing(NamedTuple):
     is_cut: Sequence[bool]  # for each input; all outputs are, unless it reduces
     operator: Callable[[int], Operator]  # for a slice of so many rows
     written: Sequence[int] = ()  # the inputs that it changes
-    reduction: str | None = None  # "sum", "mean", "max" or "min"
+    reduction: str | None = None  # "sum", "mean", "max", "min" or "norm"
 
 
 def _alike(op: Operator, inputs: Sequence[Spec], reduction: str | None = None) -> Slicing:
@@ -51,8 +51,8 @@ def _over_all(op: Operator, inputs: Sequence[Spec]) -> Slicing | None:
         return _alike(op, inputs, "sum")
     is_of_all = op.get("axis") in (None, ()) and not op.get("exclude")
     reductions = {"max": "max", "min": "min", "_np_max": "max", "_np_min": "min", "all_finite": "min"}
-    if op.name == "norm" and op.get("ord") == 1 and is_of_all:
-        return _alike(op, inputs, "sum")
+    if op.name == "norm" and is_of_all:
+        return _alike(op, inputs, "sum" if op.get("ord") == 1 else "norm")
     return _alike(op, inputs, reductions[op.name]) if op.name in reductions and is_of_all else None
 
 

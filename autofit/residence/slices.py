@@ -26,7 +26,7 @@ AT_ONCE = _IN_FLIGHT + 1  # the engine frees a slice's arrays a moment after it 
 _LARGEST_SLICE = 32 * MIB  # of one array; larger ones gain nothing, and delay the first
 _MOST_ARRAYS = 8
 _COPY, _MARK = Operator("_copyto"), Spec((1,), np.dtype("uint8"))
-_COMBINED = {"sum": "elemwise_add", "mean": "elemwise_add", "max": "_maximum", "min": "_minimum"}
+_COMBINED = {"sum": "elemwise_add", "mean": "elemwise_add", "max": "_maximum", "min": "_minimum", "norm": "_hypot"}
 
 
 @dataclass(eq=False)

@@ -17,7 +17,7 @@ from mxnet.ndarray import NDArray
 
 from ..devices import recovery
 from ..graph.rematerialization import TRIFLE
-from ..internals import blocks, chunks, optimizers, places
+from ..internals import blocks, chunks, optimizers, places, stores
 from ..internals.arrays import computing_device, context_of, spec_of
 from ..internals.weak_storage import WeakStorage
 from ..tracing.threads import untraced
@@ -33,10 +33,11 @@ class Arrivals:
         self._tracker, self._keeper = tracker, keeper
         self._spare: dict[str, int] = {}  # at the last look, less what has been placed since
         self._is_exact: set[str] = set()  # nothing has been placed since
+        self._have_released: set[str] = set()  # their idle gradients, and get no more
         self._copies: list[tuple[WeakStorage, str, int]] = []  # that the script has made of weights
 
     def forget_rooms(self) -> None:
-        self._spare, self._is_exact = {}, set()
+        self._spare, self._is_exact, self._have_released = {}, set(), set()
 
     def _look(self, device: str) -> int:
         account, ctx = self._tracker.account(device), context_of(device)
@@ -67,19 +68,20 @@ class Arrivals:
 
     def _stays(self, device: str, nbytes: int) -> bool:
         """Of an array that holds values."""
-        if nbytes <= TRIFLE or not device.startswith("gpu") or not chunks.is_available() or self._takes(device, nbytes):
+        keeper, is_a_card = self._keeper, device.startswith("gpu")
+        if nbytes <= TRIFLE or not chunks.is_available() or self._takes(device := computing_device(device), nbytes):
             return True
-        if device in self._keeper.unsettled:
-            return False
-        self._keeper.crowd(device)
-        self._keeper.unsettled.add(device)
-        if self._keeper.release_gradients(device, lambda param: param not in self._keeper.differentiated):
-            self._is_exact.discard(device)
-        return self._takes(device, nbytes)
+        if device not in self._have_released:
+            self._have_released.add(device)
+            if is_a_card:
+                keeper.crowd(device)
+            if keeper.release_gradients(device, lambda param: param not in keeper.differentiated):
+                self._is_exact.discard(device)
+        return self._takes(device, nbytes) or not is_a_card
 
     @contextlib.contextmanager
-    def making_weights(self, param: Parameter, dtype: Any, devices: Sequence[mx.Context]) -> Iterator[None]:
-        keeper, size = self._keeper, math.prod(param.shape)
+    def making_weights(self, param: Parameter, size: int, dtype: Any, devices: Sequence[mx.Context]) -> Iterator[None]:
+        keeper = self._keeper
         nbytes = size * np.dtype(dtype).itemsize * (not blocks.is_sparse(param))
         self._tracker.initialised.add(param)
         staying = {device for device in map(str, devices) if self._stays(device, nbytes)}
@@ -99,7 +101,11 @@ class Arrivals:
         if not chunks.is_available() or not tenants.is_large(weight):
             return False
         self._tracker.initialised.add(param)
-        if device in self._keeper.crowded or not self._takes(device, spec_of(weight).nbytes):
+        if (
+            device in self._keeper.crowded
+            or device in self._have_released
+            or not self._takes(device, spec_of(weight).nbytes)
+        ):
             if device.startswith("gpu") and device not in self._keeper.crowded:
                 self._keeper.crowd(device)
             self._tracker.recount()
@@ -141,6 +147,7 @@ class Arrivals:
     def after_loading_states(self, trainer: Trainer) -> None:
         """They are on the host. Plain Gluon would bring each to the card for its next update."""
         self.forget_rooms()
+        stores.share_counts(trainer)
         for ctx in (
             each for each in optimizers.devices_of(trainer) if each.device_type == "gpu" and chunks.is_available()
         ):

@@ -292,6 +292,7 @@ class Keeper:
         try:
             with self._crowding(self._lacking_room(trainer)), recovery.attempt(), self.operators.gathering():
                 update()
+            stores.share_counts(trainer)
         except recovery.AllocationFailed as failure:
             raise OutOfMemoryError(explanations.update_cut_short(f"An allocation failed ({failure.cause})")) from None
         except KeyboardInterrupt:
@@ -311,10 +312,11 @@ class Keeper:
     def close(self) -> bool:
         """Brings back what fits the device, whatever the limit. False if something is still away."""
         self._copies.clear()
-        for device in places.devices():
-            holdings = [each for each in self.holdings(device) if device.startswith("gpu")]
-            gradients = (tenants.dense_gradient(param, context_of(device)) for param in self._tracker.params())
-            arrays = [*(array for each in holdings for array in each.arrays), *(g for g in gradients if g is not None)]
+        params = self._tracker.params()
+        for ctx in (context_of(each) for each in places.devices() if each.startswith("gpu")):
+            trainers, device = set(filter(None, map(optimizers.trainer_of, params))), str(ctx)
+            arrays = [array for param in params for array in blocks.arrays_on(param, ctx) if array is not None]
+            arrays += [a for each in trainers for _, _, state in optimizers.states_on(each, ctx) for a in state or ()]
             coming = {chunks.storage_of(each): each for each in arrays if places.is_off_the_card(each)}
             recovery.wait()
             if coming and self._tracker.account(device).device.grants(sum(map(chunks.size_of, coming.values()))):

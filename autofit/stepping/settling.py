@@ -38,6 +38,9 @@ def prepare(keeper: Keeper, leaves: Iterable[Tensor], is_training: bool) -> None
     leaves = list(leaves)
     trained = [each for each in leaves if is_training and each.requires_grad and each.param is not None]
     keeper.differentiated.update(each.param for each in trained)
+    for tensor in leaves if places.moves() else ():
+        if tensor.param is None and tensor.in_graph and tensor.is_leaf and tensor.spec.stype == "default":
+            chunks.tell_graph(tensor.array)
     if not places.away:
         return
     keeper.require([each.array for each in leaves if each.is_state and each.storage in places.away])
@@ -54,7 +57,8 @@ def prepare(keeper: Keeper, leaves: Iterable[Tensor], is_training: bool) -> None
 def can_run_eagerly(keeper: Keeper, leaves: Sequence[Tensor], is_training: bool) -> bool:
     prepare(keeper, leaves, is_training)
     for device in {each.spec.device for each in leaves} & keeper.unsettled:
-        keeper.bring_all_back(device)
+        if keeper.bring_all_back(device):
+            prepare(keeper, leaves, is_training)
     if not places.away:
         return True
     on_cards = (each for each in leaves if each.spec.device.startswith("gpu"))
