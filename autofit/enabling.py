@@ -118,7 +118,6 @@ class NetFinder:
     def _note(self, trainer: Trainer) -> None:
         notes.note("trainer")
         with held(self._session.dispatcher.lock):
-            self._session.watch_horovod()
             trainer.autofit_shares = _Shares()
             self._trainers.add(trainer)
             self._bystanders.clear()

@@ -14,7 +14,7 @@ from mxnet.gluon import Block
 
 from .devices import recovery
 from .errors import AutofitError
-from .internals import blocks, hooks, housing, interrupts, jobs, mirror, native, threads
+from .internals import blocks, chunks, hooks, housing, interrupts, jobs, mirror, native, threads
 from .internals.interrupts import held
 from .internals.patching import patched
 from .options import Options
@@ -33,6 +33,7 @@ class Session:
     """It lasts from the first net that is fitted until the last is released."""
 
     def __init__(self) -> None:
+        chunks.is_available()  # later its probe might meet a failed allocation of the script's
         self.coverage = Coverage()
         self.runtime = Runtime(Tape(), self.coverage)
         self.dispatcher = Dispatcher(self.runtime, self.coverage)
@@ -55,18 +56,13 @@ class Session:
     def fittings(self) -> Sequence[Fitting]:
         return self.coverage.fittings()
 
-    def watch_horovod(self) -> None:
-        """It may be imported after the session begins."""
-        if hooks.is_horovod_loaded() and not self._watches_horovod:
-            self._watches_horovod = True
-            self._patches.enter_context(self.runtime.keeper.operators.exchanging_on_the_host())
-            self._patches.enter_context(hooks.before_horovod_writes(self.tracer.before_write))
-
     def join(self, net: Block, member: Member) -> Fitting:
         if self.coverage.nets:
             gc.collect()  # a net that the script has dropped must not go on taking a share of the budget
         with held(self.dispatcher.lock):
-            self.watch_horovod()
+            if hooks.is_horovod_loaded() and not self._watches_horovod:  # it may be imported after the session begins
+                self._watches_horovod = True
+                self._patches.enter_context(hooks.before_horovod_writes(self.tracer.before_write))
             fitting = self.coverage.nets.setdefault(id(net), Fitting(net))
             self.set_members(fitting, [*fitting.members, member])
             if member.trainer is None:  # a plain trainer may train it, and calls of a net are not shown to `find`

@@ -5,13 +5,15 @@ Limits: the device is taken to grant the whole limit, and the host or the disk w
 
 from __future__ import annotations
 
+import collections
 from dataclasses import dataclass, replace
-from typing import Mapping
+from typing import Callable, Mapping
 
 from ..execution import workspaces
 from ..graph.graph import Entry, Graph
 from ..graph.memory import Backend
 from ..graph.nodes import inputs_of
+from ..graph.rematerialization import TRIFLE
 from ..internals.native import GENERATOR_BYTES
 from ..options import Options
 from ..planning import costs
@@ -19,6 +21,7 @@ from ..planning.plan import Plan
 from ..planning.planner import Planner
 from ..planning.program import Configuration, Program
 from ..planning.request import Request
+from ..planning.residents import Tenant, share_card
 from ..planning.scheduling import schedule
 from ..planning.strategies import Whole
 from ..planning.validation import validate
@@ -65,7 +68,7 @@ def _graph(simulation: Simulation, inputs: Inputs, rows: int) -> Graph:
     entries = {value: Entry((0,), axis) for value, axis in zip(step.inputs, inputs.axes)}
     direct = {value for value in inputs_of(step.nodes) if value.requires_grad}
     heads = step.losses if loop.training else []
-    return simplified(Graph(step.nodes, list(dict.fromkeys(kept)), heads, (), entries, direct))
+    return Graph(step.nodes, list(dict.fromkeys(kept)), heads, (), entries, direct)
 
 
 def _strategy(program: Program) -> str:
@@ -73,6 +76,32 @@ def _strategy(program: Program) -> str:
     if program.is_layer_by_layer:
         return "layer by layer"
     return " and ".join(["micro-batches"] * is_parted + ["checkpoints"] * program.recomputes) or "whole"
+
+
+def _on_a_crowded_card(
+    graph: Graph, held: Mapping[str, Held], budget: Budget, request_for: Callable[[int], Request]
+) -> tuple[Program, Budget, int]:
+    """With the budget that is left, and the bytes that an update moves."""
+    leaves = collections.defaultdict(set)
+    for value in inputs_of(graph.nodes):
+        leaves[value.name].add(value)
+    large = {name: each for name, each in held.items() if each.parameters > TRIFLE}
+    trains = bool(graph.heads)
+    units = [(name, Held(each.parameters, each.gradients * trains, 0)) for name, each in large.items()]
+    units += [("", Held(0, 0, each.optimizer_state)) for each in large.values() if each.optimizer_state]
+    tenants = [
+        Tenant(
+            sum(each), sum(each) * bool(each.gradients or not name), frozenset(leaves[name] if name else ()), not name
+        )
+        for name, each in units
+    ]
+    spare = budget._replace(total=budget.total + sum(map(sum, large.values()))).room
+    sharing = share_card(graph, tenants, max(1, spare), 0, request_for)
+    here = [*(each for name, each in held.items() if name not in large), *(units[at][1] for at in sharing.staying)]
+    parameters, gradients, state = map(sum, zip(Held(0, 0, 0), *here))
+    persistent = budget.persistent._replace(parameters=parameters, gradients=gradients, optimizer=state)
+    moved = sum(2 * each.updated for at, each in enumerate(tenants) if at not in sharing.staying)
+    return sharing.program, budget._replace(persistent=persistent), moved
 
 
 def plan_within(
@@ -86,22 +115,20 @@ def plan_within(
         if need <= budget.room:
             return PlanWithCost((rows,), False, budget.taken + need, limit, "the whole batch fits")
 
-    graph = _graph(simulation, inputs, rows)
-    assignment = assign_rows(graph)
+    graph = simplified(traced := _graph(simulation, inputs, rows))
 
-    def leanest_or_best(budget: Budget) -> tuple[Program, int]:
-        """With the bytes that it lacks."""
-        request = Request(
-            Configuration(workspaces.confined(backend, budget.room)), budget.room, recompute=is_asked or "auto"
-        )
-        program = Planner(graph, assignment, request).choose()
-        return program, program.need - budget.free
+    def request_for(room: int) -> Request:
+        return Request(Configuration(workspaces.confined(backend, room)), room, recompute=is_asked or "auto")
 
-    (program, excess), state = leanest_or_best(budget), 0
-    if excess > 0 and max(excess, budget.persistent.update - budget.room) < budget.persistent.optimizer:
-        state, budget = budget.persistent.optimizer, budget._replace(persistent=budget.persistent._replace(optimizer=0))
-        program, excess = leanest_or_best(budget)
-    if excess > 0:
+    program, moved = Planner(graph, assign_rows(graph), request_for(budget.room)).choose(), 0
+    excess, persistent = program.need - budget.free, budget.persistent
+    if excess > 0 and backend.gpu:
+        program, budget, moved = _on_a_crowded_card(traced, held, budget, request_for)
+    elif excess > 0 and max(excess, persistent.update - budget.room) < persistent.optimizer:
+        budget, moved = budget._replace(persistent=persistent._replace(optimizer=0)), 2 * persistent.optimizer
+        program = Planner(graph, assign_rows(graph), request_for(budget.room)).choose()
+    away = persistent.total - budget.persistent.total
+    if program.need > budget.free:
         raise explanations.nothing_fits(program, budget, rows, explanations.other_remedy(Options(splits=True), graph))
     validate(program, budget.free)
 
@@ -112,12 +139,12 @@ def plan_within(
         program.recomputes,
         budget.taken + program.need,
         limit,
-        reason + "; the optimizer's state is offloaded" * bool(state),
+        reason + (explanations.residence(away) if backend.gpu else "; the optimizer's state is offloaded" * bool(away)),
         stages=tuple(explanations.stages_of(program)),
         largest_whole=explanations.largest_whole(program),
         strategy=_strategy(program),
-        slowdown=(costs.of_program(program) + costs.of_moving(2 * state, backend))
+        slowdown=(costs.of_program(program) + costs.of_moving(moved // (1 + backend.gpu), backend))
         / costs.of_plain_gluon(graph, backend),
-        moved=program.demand.moved + 2 * state,
-        offloaded=program.spilled + state,
+        moved=program.demand.moved + moved,
+        offloaded=program.spilled + away,
     )

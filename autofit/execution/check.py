@@ -10,7 +10,7 @@ import enum
 import functools
 import math
 from dataclasses import replace
-from typing import AbstractSet, Any, Hashable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Hashable, Iterator, Mapping, NamedTuple, Sequence
 
 import mxnet as mx
 import numpy as np
@@ -25,11 +25,13 @@ from ..graph.rows import Interval, Rows, Split
 from ..internals import graphs, invoking
 from ..internals.arrays import context_of, reshaped, set_to_zero, set_values, spec_of, unallocated, zeros
 from ..splitting.cuts import split_by_columns, split_from_input
+from ..splitting.rewrites import looked_up
 from ..tracing.snapshots import Snapshot
 from ..tracing.tape import Tensor
 from .gradients import is_sparse
 
 _ROWS, _SIDE, _SIDE_OF_A_VOLUME = 2, 16, 4
+_LARGE_WEIGHT = 1 << 20  # bytes
 _MOST_READERS = 10  # from 8 on, MXNet sums their gradients in one way
 _BUCKETS = 4091  # a prime: a softmax layer's gradient sums to zero along rows, and a layer's width must not fold it so
 _TOLERANCES = {2: 2e-2, 4: 1e-3, 8: 1e-3}  # by the size of the type. TF32 is the same in both passes.
@@ -94,12 +96,27 @@ def with_few_rows(node: Node) -> Node:
     return node
 
 
-def with_few_columns(node: Node, away: AbstractSet[Value]) -> Node:
-    """A weight that is away may not fit the card."""
-    if record_of(node.op).columns is None or node.inputs[1] not in away or node.inputs[1].shape[0] <= _ROWS:
-        return node
-    split = split_by_columns(node, 1, Rows(0, 1, node.inputs[1].shape[0]))
-    return node if split is None else _on_few(node, split)
+def _with_small_weight(node: Node, at: int) -> Node | None:
+    if (lookup := looked_up(node)) and lookup[1] is node.inputs[at]:
+        table = replace(lookup[1], spec=lookup[1].spec._replace(shape=(_ROWS, *lookup[1].shape[1:])))
+        op = node.op.with_attrs(input_dim=_ROWS) if "input_dim" in node.op.attrs else node.op
+        return node.on([table if each is lookup[1] else each for each in node.inputs], op=op)
+    split = split_by_columns(node, at, Rows(0, 1, node.inputs[at].shape[0]))
+    return split and _on_few(node, split)
+
+
+def with_small_weights(nodes: Sequence[Node]) -> list[Node]:
+    """The device may have no room for a copy of a table. Its readers share a few of its rows, if all of them can."""
+    found = list(nodes)
+    for weight in dict.fromkeys(v for node in nodes for v in node.inputs if v.name and v.nbytes > _LARGE_WEIGHT):
+        places = [(number, node.inputs.index(weight)) for number, node in enumerate(found) if weight in node.inputs]
+        small = [_with_small_weight(found[number], at) for number, at in places]
+        if places and weight.shape[0] > _ROWS and all(small):
+            shared = small[0].inputs[places[0][1]]  # type: ignore[union-attr]
+            for (number, _), node in zip(places, filter(None, small)):
+                given = zip(found[number].inputs, node.inputs)
+                found[number] = node.on([shared if old is weight else new for old, new in given])
+    return found
 
 
 def with_small_pictures(node: Node) -> Node:
@@ -157,10 +174,9 @@ class Check:
         if not nodes or not dense or not is_repeatable or is_left_to_others:
             return {**dict.fromkeys(dense, Verdict(Status.UNVERIFIED if nodes else Status.UNUSED)), **found}
         self.runs += 1
-        small = [
-            with_small_pictures(with_few_rows(with_few_rows(with_few_columns(node, graph.away)))) for node in nodes
-        ]
-        buffers = {value: tensor.array.grad for value, tensor in dense.items()}
+        small = [with_small_pictures(with_few_rows(with_few_rows(node))) for node in with_small_weights(nodes)]
+        real = {value for node in small for value in node.inputs}
+        buffers = {value: tensor.array.grad for value, tensor in dense.items() if value in real}
         saved = {value: values for value, buffer in buffers.items() if (values := buffer.asnumpy()).any()}
         try:
             variables = _variables(small, dense)

@@ -19,9 +19,7 @@ from mxnet.gluon import Block, HybridBlock, Parameter, Trainer
 from mxnet.ndarray import NDArray, register
 from mxnet.ndarray._internal import CachedOp
 
-from ..graph.nodes import Operator
 from . import graphs
-from .calling import invoke
 from .interrupts import interruptible
 from .native import storage_id
 from .patching import patched
@@ -266,7 +264,7 @@ def horovod_on_the_host(is_wanted: Callable[[NDArray], bool], on_host: Callable[
         failure = original(*as_given, *rest)
         for result, target in zip(results, targets):
             if storage_id(result.handle.value) != storage_id(target.handle.value):
-                invoke(Operator("_copyto"), [result], target)
+                result.copyto(target)
         return failure
 
     library = sys.modules[_HOROVOD].MPI_MXNET_LIB_CTYPES

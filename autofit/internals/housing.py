@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import math
 import struct
 from typing import Any, ContextManager, Iterator, Protocol, Sequence
 
 import mxnet as mx
-from mxnet.gluon import Parameter, Trainer
+import numpy as np
+from mxnet.gluon import Parameter, ParameterDict, Trainer
 from mxnet.ndarray import NDArray
 
 from . import places
@@ -20,6 +23,8 @@ _HEADER, _AXIS, _HOST = struct.Struct("<Iii"), 8, struct.pack("<ii", 1, 0)
 
 
 class Landlord(Protocol):
+    def before_drawing(self, sizes: Sequence[int], devices: Sequence[mx.Context]) -> None: ...
+
     def making_weights(
         self, param: Parameter, size: int, dtype: Any, devices: Sequence[mx.Context]
     ) -> ContextManager[None]:
@@ -30,6 +35,11 @@ class Landlord(Protocol):
     def before_store(self, trainer: Trainer) -> None: ...
 
     def after_loading_states(self, trainer: Trainer) -> None: ...
+
+
+def _bytes_of(param: Parameter) -> int:
+    """0 while its shape is not known."""
+    return math.prod(max(0, size) for size in param.shape or (0,)) * np.dtype(param.dtype).itemsize
 
 
 def _for_the_host(saved: bytearray) -> bytearray:
@@ -46,14 +56,26 @@ def _loading_onto_the_host(original: Original, array: NDArray, state: dict[str, 
 
 @contextlib.contextmanager
 def housed_by(landlord: Landlord) -> Iterator[None]:
+    def initialise_all(original: Original, params: ParameterDict, *args: Any, **options: Any) -> None:
+        given = inspect.signature(original).bind(params, *args, **options).arguments
+        devices = given.get("ctx") or mx.current_context()
+        new = [each for each in params.values() if each._data is None]
+        landlord.before_drawing(list(map(_bytes_of, new)), [devices] if isinstance(devices, mx.Context) else devices)
+        original(params, *args, **options)
+
+    def draw(original: Original, param: Parameter) -> None:
+        if param._deferred_init and param._deferred_init[3] is None:
+            landlord.before_drawing([_bytes_of(param)], param._deferred_init[1])
+        original(param)
+
     def make_weights(original: Original, param: Parameter, data: NDArray, devices: Sequence[mx.Context]) -> None:
-        with landlord.making_weights(param, data.size, data.dtype, devices):
+        with landlord.making_weights(param, math.prod(data.shape), data.dtype, devices):
             original(param, data, devices)
 
     def cast(original: Original, param: Parameter, dtype: Any) -> None:
         if param._data is None:
             return original(param, dtype)
-        with landlord.making_weights(param, param._data[0].size, dtype, param._ctx_list):
+        with landlord.making_weights(param, math.prod(param._data[0].shape), dtype, param._ctx_list):
             is_untouched = param._grad is not None and all(
                 places.is_blank(g) and places.is_zero(g) for g in param._grad
             )
@@ -83,6 +105,8 @@ def housed_by(landlord: Landlord) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         for owner, name, method in (
+            (ParameterDict, "initialize", initialise_all),
+            (Parameter, "_finish_deferred_init", draw),
             (Parameter, "_init_impl", make_weights),
             (Parameter, "cast", cast),
             (Parameter, "_init_grad", make_gradients),

@@ -68,9 +68,12 @@ def copies_where_merged(trainer: Trainer) -> int:
     return buffers + (store.updates and not store.is_remote)
 
 
-def sums_on_cards(trainer: Trainer) -> bool:
-    kind = store_of(trainer).kind
-    return ("device" in kind or kind == "nccl") and (len(trainer._contexts) > 1 or "dist" not in kind)
+def takes_the_cards(trainer: Trainer) -> bool:
+    """Whether it keeps arrays of the weights' size there."""
+    store = store_of(trainer)
+    if len(trainer._contexts) == 1:
+        return store.updates and not (store.is_remote or trainer._contains_sparse_weight)
+    return "device" in store.kind or store.kind == "nccl"
 
 
 def hindrance(trainer: Trainer) -> str | None:
@@ -93,14 +96,16 @@ def _on_the_host(kind: str) -> str:
 
 
 def sum_on_the_host(trainer: Trainer) -> None:
-    """Replaces the store by the kind that keeps nothing on the cards. Whoever has made the updates goes on to."""
+    """Replaces the store by the kind that keeps nothing on the cards. One card needs none."""
     store, old = store_of(trainer), trainer._kvstore
-    trainer._kvstore_params.update(kvstore=_on_the_host(store.kind), update_on_kvstore=store.updates)
+    is_needed = len(trainer._contexts) > 1
+    kind = _on_the_host(store.kind) if is_needed else None
+    trainer._kvstore_params.update(kvstore=kind, update_on_kvstore=store.updates and is_needed)
     if old is not None:
         trainer._reset_kvstore()
         trainer._init_kvstore()
-        if store.updates and trainer._kvstore is not None:
-            updater = trainer._kvstore._updater
+        if store.updates:
+            updater = trainer._kvstore._updater if is_needed else trainer._updaters[0]
             updater.states = {
                 key: updater.sync_state_context(each, mx.cpu()) for key, each in old._updater.states.items()
             }

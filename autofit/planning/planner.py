@@ -17,12 +17,11 @@ from .program import Program
 from .request import Request
 from .scheduling import Draft, leanest, rescheduled
 from .ways import Ways
-from .weights import Portions
+from .weights import Portions, portions_for
 
 _NEGLIGIBLE = 0.01  # seconds in each step, for which no further way is tried
 _UPGRADES: Sequence[dict[str, int]] = {"sums_at_once": True}, {"bulk_scale": 1}, {"bulk_scale": 3}
 _FEW_SAMPLES = 4
-_PORTIONS = 1, 1 / 4  # of the room, by which the weights are divided
 _MOST_WHOLE = 1 / 3  # of the room, for a table that comes to the card whole
 _SLOW = 2  # times plain Gluon's step, from which a table's columns are tried too
 _QUIETER_TRIES = 3
@@ -131,27 +130,34 @@ class Planner:
 
     def choose(self) -> Program:
         """If nothing fits, the leanest."""
-        traced, request = (self._graph, self._rows), self._request
-        for share in _PORTIONS if self._graph.away else _PORTIONS[:1]:
-            portions = Portions(max(1, int(share * request.room)), request.recompute is not False)
-            tables = tables_of(traced[0], portions.least_table) if request.may_split else []
-            must_be_cut = any(each in traced[0].away and each.nbytes > _MOST_WHOLE * request.room for each in tables)
-            if not must_be_cut:
-                self._search(*traced, portions)
+        graph, rows, request = self._graph, self._rows, self._request
+        ladder = portions_for(graph, request.room, request.recompute is not False)
+        has_tables = request.may_split and bool(tables_of(graph, ladder[0].least_table))
+        uncut: list[Draft] = []  # that are too large
+        by_column: list[Draft] = []
+        for portions in ladder if graph.away or has_tables else ladder[:1]:
+            tables = tables_of(graph, portions.least_table) if request.may_split else []
+            must_be_cut = any(each in graph.away and each.nbytes > _MOST_WHOLE * request.room for each in tables)
+            if (graph.away and not must_be_cut) or not (graph.away or uncut):
+                uncut = self._search(graph, rows, portions)
             is_slow = (
                 request.spares_time and not request.micro_batches and self._best > _SLOW * self._plain + _NEGLIGIBLE
             )
             if tables and (is_slow or not self._seconds):
-                if (graph := by_columns(traced[0], portions.least_table)) is not None:
-                    self._search(graph, assign_rows(graph)._replace(batches=traced[1].batches), portions)
+                if (cut := by_columns(graph, portions.least_table)) is not None:
+                    by_column = self._search(cut, assign_rows(cut)._replace(batches=rows.batches), portions)
                 elif must_be_cut:
-                    self._search(*traced, portions)
+                    uncut = self._search(graph, rows, portions)
             if self._seconds:
                 return min(self._seconds, key=self._seconds.__getitem__).program
-        return leanest(self._too_large).program
+        # Its need is named to the user, so a search with that much room must come to it.
+        found = leanest([*uncut, *by_column]).program
+        is_reached = graph.away or tables_of(graph, Portions(found.need).least_table)
+        return found if is_reached else leanest(uncut).program
 
-    def _search(self, graph: Graph, rows: Assignment, portions: Portions) -> None:
-        self._graph, self._rows = graph, rows
+    def _search(self, graph: Graph, rows: Assignment, portions: Portions) -> list[Draft]:
+        """Gives the drafts that have been too large."""
+        self._graph, self._rows, self._too_large = graph, rows, []
         self._for_fetching = portions.for_fetching_ahead(graph) if portions.room == self._request.room else 0
         self._drafters.append(Drafter(self._request.config, portions))
         facts = self._facts()
@@ -161,7 +167,8 @@ class Planner:
             for ways in policy, [way._replace(is_lean=True, compiles=False) for way in policy]:
                 self._follow(ways, facts)
                 if self._seconds:
-                    return
+                    return self._too_large
+        return self._too_large
 
     def _facts(self) -> Fact:
         graph, request, splits = self._graph, self._request, self._rows.splits

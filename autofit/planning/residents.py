@@ -14,7 +14,7 @@ from ..graph.graph import Graph
 from ..graph.nodes import Value
 from ..sizes import MIB
 from ..splitting.assignment import assign_rows
-from ..splitting.rewrites import simplified
+from ..splitting.rewrites import looked_up, simplified
 from . import costs, pooling
 from .planner import Planner, seconds_of
 from .program import Program
@@ -32,6 +32,7 @@ class Tenant(NamedTuple):
     nbytes: int
     updated: int  # the bytes that an update fetches if it is away
     leaves: AbstractSet[Value] = frozenset()  # of the graph
+    is_state: bool = False
 
 
 class Sharing(NamedTuple):
@@ -41,28 +42,32 @@ class Sharing(NamedTuple):
     seconds: float  # of the step and the update; infinite if it does not fit
 
 
-def _staying(tenants: Sequence[Tenant], nbytes: int) -> set[int]:
+def _claim(tenant: Tenant, graph: Graph) -> tuple[int, int]:
+    """Lower ones stay first. A weight that each pass reads saves the most, and small ones save the most calls."""
+    is_read = any(not looked_up(reader) for value in tenant.leaves for reader, _ in graph.readers.get(value, ()))
+    return 0 if is_read else 2 if tenant.is_state else 1 if tenant.updated else 3, tenant.nbytes
+
+
+def _staying(tenants: Sequence[Tenant], order: Sequence[int], nbytes: int) -> set[int]:
     found = set()
-    for at, tenant in enumerate(tenants):
-        if tenant.nbytes <= nbytes:
+    for at in order:
+        if tenants[at].nbytes <= nbytes:
             found.add(at)
-            nbytes -= tenant.nbytes
+            nbytes -= tenants[at].nbytes
     return found
 
 
 def share_card(
     graph: Graph, tenants: Sequence[Tenant], spare: int, least_room: int, request_for: Callable[[int], Request]
 ) -> Sharing:
-    """`spare` is the room if all are away. The tenants come in the order of their claim to stay.
-
-    `graph` is as it was traced, with those leaves away that are so for good.
-    """
+    """`spare` is the room if all are away. `graph` is as traced, with those leaves away that are so for good."""
+    order = sorted(range(len(tenants)), key=lambda at: _claim(tenants[at], graph))
     weights = sum(tenant.nbytes for tenant in tenants if tenant.leaves)
     least = max(least_room, min(int(_LEAST_SHARE * spare), _ENOUGH_FOR_SLICES))
     rooms = {spare - weights, *(int(share * spare) for share in _STEP_SHARES)}
     tries: list[Sharing] = []
     for room in sorted(each for each in rooms if each >= min(least, spare)):
-        staying = _staying(tenants, spare - room)
+        staying = _staying(tenants, order, spare - room)
         room = spare - sum(tenants[at].nbytes for at in staying)
         if tries and room < _SLACK * tries[-1].room and (room < spare or room == tries[-1].room):
             continue
@@ -86,4 +91,4 @@ def share_card(
     if math.isinf(best.seconds) or best.program.graph.away:  # a plan's portions of the weights follow from its room
         return best
     room = min(best.room, max(least, int(_SLACK * max(best.program.need, pooling.pooled_need(best.program)))))
-    return best._replace(staying=_staying(tenants, spare - room), room=room)
+    return best._replace(staying=_staying(tenants, order, spare - room), room=room)

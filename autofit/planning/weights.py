@@ -18,6 +18,7 @@ from .strategies import Checkpoint
 _STAGE_SHARE, _PART_SHARE = 1 / 8, 1 / 2  # of the room
 _ENOUGH_FOR_A_STAGE, _ENOUGH_FOR_A_PART = 128 * MIB, 32 * MIB  # more would only delay the first
 _GOOD_SHARE = 1 / 3
+_LEAST_ROOM, _FINEST = MIB, 128
 _COPIES_OF_AWAY, _COPIES_OF_OTHERS = 6, 2
 
 
@@ -110,3 +111,11 @@ class Portions(NamedTuple):
         if not (is_heavy and graph.heads and self.may_recompute):
             return found
         return [each if graph.fetched_weights.isdisjoint(each.inputs) else Checkpoint(each.nodes) for each in found]
+
+
+def portions_for(graph: Graph, room: int, may_recompute: bool) -> list[Portions]:
+    """Those to try, until one fits. The last is the same for any room."""
+    largest = max((value.nbytes for value in graph.readers if value.name or value in graph.away), default=0)
+    least = max(_LEAST_ROOM, largest // _FINEST)
+    rooms = [each for each in (room, room // 4) if each > 2 * least or each == room >= least]
+    return [Portions(each, may_recompute) for each in dict.fromkeys((*rooms, least))]

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import math
 import threading
-from typing import AbstractSet, Any, Callable, Container, ContextManager, Iterator, Sequence
+from typing import AbstractSet, Any, Callable, Container, Iterator, Sequence
 
 import mxnet as mx
 from mxnet.ndarray import NDArray
@@ -64,38 +64,34 @@ def _is_unused(array: NDArray) -> bool:
 class Operators:
     def __init__(self, require: Callable[[Sequence[NDArray]], None], room: Callable[[str], int]) -> None:
         """`require` brings arrays to their device for good. `room` is what a device has for slices."""
-        # The devices that cannot hold all that the weights bring with them, each with its large weights' sizes.
-        self.crowded: dict[str, AbstractSet[int]] = {}
+        # By device, the numbers of elements in the weights of which it has no room for copies.
+        self.watched: dict[str, AbstractSet[int]] = {}
         self._require, self._room, self._thread = require, room, _Thread()
         self._patches: contextlib.ExitStack | None = None
         self._paces: dict[str, Pace] = collections.defaultdict(Pace)
 
     @property
     def has_work(self) -> bool:
-        return bool(self.crowded or places.away)
+        return bool(self.watched or places.away)
 
     def belongs_away(self, device: str, elements: int) -> bool:
         """Of a new array. Those of plans do not."""
-        is_like_a_weight = device.startswith("gpu") and elements in self.crowded.get(device, ())
+        is_like_a_weight = device.startswith("gpu") and elements in self.watched.get(device, ())
         return is_like_a_weight and device not in self._thread.staying and (self._thread.pins or not thread.is_off)
 
-    def watch_new_arrays(self) -> None:
-        """Until `close`, those that `belongs_away` are made on the host."""
-        if self._patches is None:
+    def watch(self, device: str, sizes: AbstractSet[int]) -> None:
+        """New arrays of these sizes are made on the host."""
+        self.watched[device] = sizes
+        if not sizes:
+            del self.watched[device]
+        elif self._patches is None:
             self._patches = contextlib.ExitStack()
             self._patches.enter_context(places.diverting_new_arrays(self.belongs_away, lambda: self._thread.pins))
-
-    def exchanging_on_the_host(self) -> ContextManager[None]:
-        """For Horovod. Workers with crowded cards then agree, whatever each has kept on its card."""
-        return hooks.horovod_on_the_host(
-            lambda array: str(array.ctx) in self.crowded,
-            lambda array: array if places.is_off_the_card(array) else places.copy_on_host(array),
-        )
 
     def close(self) -> None:
         if self._patches is not None:
             self._patches.close()
-        self._patches = None
+        self._patches, self.watched = None, {}
 
     @contextlib.contextmanager
     def pinning(self, staying: Container[str] = ()) -> Iterator[None]:
@@ -144,7 +140,11 @@ class Operators:
             return original(handle, arrays, keys, values, out, *flags)
         with mx.autograd.pause(mx.autograd.is_training()):
             for array in (each for each in outputs if not any(each is read for read in arrays)):
-                if self.belongs_away(str(array.ctx), array.size) and not places.is_away(array) and _is_unused(array):
+                if (
+                    self.belongs_away(str(array.ctx), math.prod(array.shape))
+                    and not places.is_away(array)
+                    and _is_unused(array)
+                ):
                     places.redirect(array, self._thread.pins)
             classic = {id(each): each.as_nd_ndarray() for each in operands}
             made = self._run(op, [classic[id(each)] for each in arrays], [classic[id(each)] for each in outputs])
@@ -177,8 +177,8 @@ class Operators:
             return False
         if not operands:
             shape = op.get("shape")
-            return isinstance(shape, tuple) and math.prod(shape) in self.crowded.get(op.attrs.get("ctx", ""), ())
-        return any(each.size in self.crowded.get(str(each.ctx), ()) for each in operands)
+            return isinstance(shape, tuple) and math.prod(shape) in self.watched.get(op.attrs.get("ctx", ""), ())
+        return any(math.prod(each.shape) in self.watched.get(str(each.ctx), ()) for each in operands)
 
     def _run(self, op: Operator, inputs: Sequence[NDArray], outputs: Sequence[NDArray]) -> Sequence[NDArray]:
         operands = [*inputs, *outputs]
@@ -196,9 +196,13 @@ class Operators:
             return self._at_once(op, list(map(places.on_its_device, inputs)), outputs)
         if any(spec.stype != "default" for spec in (*specs, *given)):
             return self._on_the_host(op, inputs, outputs, *devices)
+        (device,), attrs = devices, tuple(op.attrs.items())
+        if not self._thread.gathers and not any(map(places.is_off_the_card, operands)):
+            results = () if outputs else _analysed(op.name, attrs, specs, given, mx.is_np_shape())[0]
+            if not any(self.belongs_away(device, math.prod(spec.shape)) for spec in results or ()):
+                return self._at_once(op, inputs, outputs)  # it makes nothing large, and stays as it is to the last bit
         if (made := run_decomposed(self._run, op, inputs, outputs)) is not None:
             return made
-        (device,), attrs = devices, tuple(op.attrs.items())
         results, slicing = _analysed(op.name, attrs, specs, given, mx.is_np_shape())
         slicing = self._that_fits(op, slicing, inputs, outputs, results, device) if results else None
         if slicing is None:

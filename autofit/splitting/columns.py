@@ -52,12 +52,6 @@ def by_columns(graph: Graph, least: int) -> Graph | None:
     return _made_anew(graph)
 
 
-def is_only_cut(table: Value, graph: Graph) -> bool:
-    """Whether no operator reads it whole."""
-    readers = graph.readers.get(table, ())
-    return bool(readers) and all(node.columns and node.columns.inputs[at] for node, at in readers)
-
-
 def _flood(graph: Graph, table: Value, rows: Rows, least: int, taken: Splits) -> Splits:
     found: Splits = {}
     waiting = collections.deque([(table, rows)])

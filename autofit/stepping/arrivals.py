@@ -20,18 +20,21 @@ from ..graph.rematerialization import TRIFLE
 from ..internals import blocks, chunks, optimizers, places, stores
 from ..internals.arrays import computing_device, context_of, spec_of
 from ..internals.weak_storage import WeakStorage
+from ..sizes import MIB
 from ..tracing.threads import untraced
 from . import tenants
 from .budget import MemoryTracker
 from .keeper import Keeper
 
 _MOST_OF_THE_BUDGET = 0.8
+_WORTH_ASKING = 16 * MIB
 
 
 class Arrivals:
     def __init__(self, tracker: MemoryTracker, keeper: Keeper) -> None:
         self._tracker, self._keeper = tracker, keeper
         self._spare: dict[str, int] = {}  # at the last look, less what has been placed since
+        self._margins: dict[str, int] = {}
         self._is_exact: set[str] = set()  # nothing has been placed since
         self._have_released: set[str] = set()  # their idle gradients, and get no more
         self._copies: list[tuple[WeakStorage, str, int]] = []  # that the script has made of weights
@@ -52,7 +55,8 @@ class Arrivals:
         with untraced(), mx.autograd.pause():
             recovery.settle(ctx)
             total = min(used + account.device.rough_room(), self._tracker.limit(device) or math.inf)
-        return int(_MOST_OF_THE_BUDGET * total) - used
+        self._margins[device] = int((1 - _MOST_OF_THE_BUDGET) * total)
+        return int(total) - self._margins[device] - used
 
     def _takes(self, device: str, nbytes: int) -> bool:
         """Whether there is room for so much more, which then counts as taken."""
@@ -79,20 +83,30 @@ class Arrivals:
                 self._is_exact.discard(device)
         return self._takes(device, nbytes) or not is_a_card
 
+    def before_drawing(self, sizes: Sequence[int], devices: Sequence[mx.Context]) -> None:
+        """Of weights with so many bytes, which Gluon draws on the host one by one. Refuses what cannot be held."""
+        cards = [device for device in map(str, devices) if self._keeper.serves(device)]
+        if cards and sum(sizes) > _WORTH_ASKING:
+            beyond = [sum(sizes) - max(0, self._look(device)) for device in cards]
+            if max(beyond) > 0:
+                self._keeper.claim_host(cards[0], max(sizes) + sum(max(0, each) for each in beyond))
+
     @contextlib.contextmanager
     def making_weights(self, param: Parameter, size: int, dtype: Any, devices: Sequence[mx.Context]) -> Iterator[None]:
         keeper = self._keeper
         nbytes = size * np.dtype(dtype).itemsize * (not blocks.is_sparse(param))
         self._tracker.initialised.add(param)
         staying = {device for device in map(str, devices) if self._stays(device, nbytes)}
-        for device in (each for each in map(str, devices) if each in keeper.crowded and nbytes > TRIFLE):
-            keeper.crowded[device] = {*keeper.crowded[device], size}
-            keeper.unsettled.add(device)
+        for device in (each for each in map(str, devices) if keeper.serves(each) and nbytes > TRIFLE):
+            if device in keeper.crowded or 2 * nbytes > self._spare[device] + self._margins[device]:
+                keeper.operators.watch(device, {*keeper.operators.watched.get(device, ()), size})
+                self._tracker.account(device).forget_capacity()
+            keeper.unsettled.update(keeper.crowded & {device})
             if device not in staying:
                 keeper.claim_host(device, nbytes)
         with keeper.operators.pinning(staying):
             yield
-        if keeper.crowded:
+        if keeper.operators.watched:
             self._tracker.recount()
             keeper.forget_rooms()
 

@@ -24,7 +24,6 @@ from ..planning.strategies import Whole
 from ..planning.validation import validate
 from ..sizes import MIB
 from ..splitting.assignment import assign_rows
-from ..splitting.columns import is_only_cut
 from ..splitting.rewrites import simplified
 from ..tracing.snapshots import Snapshot
 from . import explanations, settling
@@ -265,7 +264,7 @@ class _Search:
             added_to = {
                 value: direct[value]
                 for value in (direct if is_parted else program.config.adding)
-                if not is_widened(value) and not is_only_cut(value, program.graph)
+                if not is_widened(value)
             }
             statuses = runtime.judge(graph, added_to, self._snapshot)
             by_hand = frozenset(value.origin for value, status in statuses.items() if status is not Status.SOUND)

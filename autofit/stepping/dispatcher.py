@@ -109,7 +109,9 @@ class Dispatcher:
         if account.ceilings[is_training].note_step():
             runtime.replan(explanations.RELIEVED)
         if not self.tape.run and account.review(lambda: tracker.budget(device).present):
+            runtime.keeper.reconsider(device)
             runtime.replan(explanations.RELIEVED if was_lowered else None)
+        runtime.keeper.watch(device)
 
     def _review_weights(self, device: str) -> None:
         if self._persistent.get(device) != (total := self.runtime.tracker.persistent(device).total):

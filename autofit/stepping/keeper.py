@@ -18,7 +18,7 @@ from ..devices import recovery
 from ..devices.host import Claims
 from ..errors import AutofitWarning, OutOfMemoryError
 from ..graph.nodes import Operator, Spec
-from ..internals import blocks, casts, chunks, graphs, native, optimizers, places, stores
+from ..internals import blocks, casts, chunks, graphs, hooks, native, optimizers, places, stores
 from ..internals.arrays import allocated, computing_device, context_of, spec_of
 from ..internals.calling import invoke
 from ..internals.weak_storage import WeakStorage
@@ -44,14 +44,17 @@ class Keeper:
     def __init__(self, tape: Tape, tracker: MemoryTracker, claims: Claims, replan: Callable[[], None]) -> None:
         self._tape, self._tracker, self._claims, self._replan = tape, tracker, claims, replan
         self.operators = Operators(self.require, self.room)
-        self.crowded = tracker.crowded = self.operators.crowded
+        self.crowded: set[str] = set()
+        tracker.crowded = self.crowded
         self.unsettled: set[str] = set()  # crowded cards whose arrays no plan has placed yet
         self.reserved: dict[str, int] = {}  # the room that the plans so far were given
         self.differentiated: weakref.WeakSet[Parameter] = weakref.WeakSet()
         self.lent: set[int] = set()  # storages that a graph of MXNet's holds, until the next update
         self._required: dict[int, WeakStorage] = {}
         self._rooms: dict[str, int] = {}
+        self._is_watched: set[str] = set()  # for the present rooms
         self._promises: dict[str, _Promise] = {}
+        self._horovod: contextlib.ExitStack | None = None
         self._copies: dict[Spec, list[NDArray]] = {}
 
     # The books
@@ -61,13 +64,16 @@ class Keeper:
         return device.startswith("gpu") and chunks.is_available()
 
     def forget_rooms(self) -> None:
-        self._rooms = {}
+        self._rooms, self._is_watched = {}, set()
 
     def room(self, device: str) -> int:
         """What slices may take between steps."""
         if device not in self._rooms:
             with untraced(), mx.autograd.pause():
-                budget = self._tracker.budget(device)
+                account = self._tracker.account(device)
+                was_known, budget = account.known_capacity is not None, self._tracker.budget(device)
+                if not was_known:  # before a first step, weights may be on the device that do not count yet
+                    account.forget_capacity()
                 free = budget.free + budget.persistent.not_yet - native.workspaces(context_of(device)).nbytes()
             self._rooms[device] = max(_LEAST_FOR_SLICES, int(_SHARE_FOR_SLICES * free))
         return self._rooms[device]
@@ -76,23 +82,51 @@ class Keeper:
         self._tracker.recount()
         self._replan()
 
-    def _sizes(self, device: str) -> set[int]:
+    def _sizes(self, device: str, least: float = 0) -> set[int]:
         arrays = (blocks.arrays_on(param, context_of(device))[0] for param in self._tracker.params())
-        return {array.size for array in arrays if array is not None and tenants.is_large(array)}
+        return {
+            each.size for each in arrays if each is not None and tenants.is_large(each) and spec_of(each).nbytes > least
+        }
+
+    def watch(self, device: str) -> None:
+        """Even a card that holds all may have no room for a copy of its largest weight."""
+        if self.serves(device) and device not in self._is_watched:
+            self._is_watched.add(device)
+            least = 0 if device in self.crowded else _SHARE_FOR_A_COPY * self.room(device)
+            self.operators.watch(device, self._sizes(device, least))
+
+    def reconsider(self, device: str) -> None:
+        """Its budget has changed."""
+        if device in self.crowded:
+            self.unsettled.add(device)
+            self.reserved.pop(device, None)
 
     def crowd(self, device: str) -> None:
         if device not in self.crowded:
+            self.crowded.add(device)
             self.unsettled.add(device)
             self._tracker.account(device).forget_capacity()
-        self.crowded[device] = self._sizes(device)
-        self.operators.watch_new_arrays()
+        self.operators.watch(device, self._sizes(device))
+        self._watch_horovod()
         for trainer in self._tracker.trainers():
             self.spare_the_cards(trainer)
         self._changed()
 
+    def _watch_horovod(self) -> None:
+        """Workers with crowded cards all exchange on the host, whatever each has kept on its card."""
+        if self.crowded and self._horovod is None and hooks.is_horovod_loaded():
+            self._horovod = contextlib.ExitStack()
+            self._horovod.enter_context(
+                hooks.horovod_on_the_host(
+                    lambda array: str(array.ctx) in self.crowded,
+                    lambda array: array if places.is_off_the_card(array) else places.copy_on_host(array),
+                )
+            )
+
     def spare_the_cards(self, trainer: Trainer) -> None:
         """On a crowded card a store's buffers would be several times the weights."""
-        if any(str(ctx) in self.crowded for ctx in optimizers.devices_of(trainer)) and stores.sums_on_cards(trainer):
+        self._watch_horovod()
+        if any(str(ctx) in self.crowded for ctx in optimizers.devices_of(trainer)) and stores.takes_the_cards(trainer):
             if (hindrance := stores.hindrance(trainer)) is not None:
                 raise explanations.store_needs_the_cards(hindrance)
             stores.sum_on_the_host(trainer)
@@ -162,11 +196,13 @@ class Keeper:
             places.bring_back(gradient)
         self._changed()
 
-    def claim_host(self, device: str, nbytes: int, to_come: int = 0) -> None:
+    def claim_host(self, device: str, nbytes: int, to_come: int | None = None) -> None:
+        """Raises unless the host has so much now, and what is `to_come` beside it."""
         promise = self._promises.setdefault(device, _Promise())
-        if (outside := self._claims.room_for(promise)).free < nbytes + to_come:
-            raise explanations.host_is_too_small(nbytes + to_come, outside)
-        self._claims.claim(promise, to_come)
+        if (outside := self._claims.room_for(promise)).free < (total := nbytes + (to_come or 0)):
+            raise explanations.host_is_too_small(total, outside)
+        if to_come is not None:
+            self._claims.claim(promise, to_come)
 
     def house(self, device: str, staying: Sequence[Holding], leaving: Sequence[Holding]) -> bool:
         """False if all is where it should be."""
@@ -207,7 +243,7 @@ class Keeper:
         if lacking + self.reserved.get(device, 0) > self._tracker.budget(device).with_reserve().room:
             return False
         self.house(device, holdings, ())
-        self.crowded.pop(device, None)
+        self.crowded.discard(device)
         self.unsettled.discard(device)
         self._changed()
         return True
@@ -279,13 +315,12 @@ class Keeper:
     @contextlib.contextmanager
     def _crowding(self, devices: Iterable[str]) -> Iterator[None]:
         """For a while."""
-        added = [device for device in devices if device not in self.crowded]
-        self.crowded.update({device: self._sizes(device) for device in added})
+        watched, before = self.operators.watched, dict(self.operators.watched)
+        watched.update({device: self._sizes(device) for device in devices if device not in self.crowded})
         try:
             yield
         finally:
-            for device in added:
-                del self.crowded[device]
+            self.operators.watched = before
 
     def update_in_slices(self, trainer: Trainer, update: Callable[[], None]) -> None:
         """It has ended when this returns, so that a failure can be told for what it is."""
@@ -326,6 +361,8 @@ class Keeper:
         if any(device.startswith("gpu") for device in places.devices()):
             return False
         self.crowded.clear()
+        if self._horovod is not None:
+            self._horovod.close()
         self.operators.close()
         places.tidy()
         return True

@@ -10,7 +10,6 @@ from ..internals import chunks, graphs, places
 from ..internals.arrays import computing_device
 from ..planning.request import Request
 from ..planning.residents import Tenant, share_card
-from ..splitting.rewrites import looked_up
 from ..tracing.tape import Tensor
 from .budget import Budget
 from .keeper import Keeper
@@ -65,12 +64,6 @@ def can_run_eagerly(keeper: Keeper, leaves: Sequence[Tensor], is_training: bool)
     return not any(each.storage in places.away or (is_training and _gradient_is_away(each)) for each in on_cards)
 
 
-def _claim(holding: Holding, leaves: Sequence[Value], graph: Graph) -> tuple[int, int]:
-    """Lower ones stay first. A weight that each pass reads saves the most, and small ones save the most calls."""
-    is_read = any(not looked_up(reader) for value in leaves for reader, _ in graph.readers.get(value, ()))
-    return 0 if is_read else 2 if holding.is_state else 1 if holding.is_trained else 3, holding.nbytes
-
-
 def settle(
     keeper: Keeper,
     graph: Graph,
@@ -97,8 +90,10 @@ def settle(
     def leaves_of(holding: Holding) -> list[Value]:
         return [] if holding.is_state else of_param.get(holding.param, [])
 
-    holdings.sort(key=lambda each: _claim(each, leaves_of(each), graph))
-    tenants = [Tenant(each.nbytes, each.nbytes * each.is_trained, frozenset(leaves_of(each))) for each in holdings]
+    tenants = [
+        Tenant(each.nbytes, each.nbytes * each.is_trained, frozenset(leaves_of(each)), each.is_state)
+        for each in holdings
+    ]
     here = sum(keeper.bytes_here(devices[0], each) for each in holdings)
     spare = budget._replace(total=budget.total + here).room - budget.unforeseen
     least = max(keeper.reserved.get(devices[0], 0), int(_GROWTH * max(0, budget.room)) * must_grow)

@@ -59,10 +59,10 @@ def _with_a_pyramid(path, small):
     return _gluoncv(path, data.instances, arguments, Size(1, batches=3), small, imports=("pycocotools",))
 
 
-def _word_model(vocabulary, small_batch):
+def _word_model(vocabulary, small_batch, batch=64):
     arguments = "--cuda --tied --batch_size {batch} --epochs {epochs}"
     small = Size(small_batch, "--emsize 32 --nhid 32 --dropout 0")
-    return _mxnet("word_language_model/train.py", data.words(vocabulary), arguments, Size(64), small)
+    return _mxnet("word_language_model/train.py", data.words(vocabulary), arguments, Size(batch), small)
 
 
 SCRIPTS = {
@@ -132,6 +132,7 @@ SCRIPTS = {
     "words-10k": _word_model(10_000, 64),
     "words-33k": _word_model(33_000, 20),
     "words-250k": _word_model(250_000, 8),
+    "words-1m": _word_model(1_000_000, 2, batch=32),  # the logits of 64 would be more than MXNet can index
     "dcgan": _mxnet(
         "dc_gan/dcgan.py",
         data.cifar("data"),

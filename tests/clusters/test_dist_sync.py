@@ -9,14 +9,16 @@ import sys
 import psutil
 import pytest
 
+from ..support import simgpu
+from . import crowded
 from .forked import layout
 from .judging import LIMITS, ONE_TOO_LOW, assert_like_one_process
 
 
 @contextlib.contextmanager
-def cluster(folder, limits, runner=(), **variables):
+def cluster(folder, limits, runner=(), worker="worker", **variables):
     variables.update(layout(workers=2))
-    command = [sys.executable, *runner, "-m", "tests.clusters.worker", "dist_sync", folder, *limits]
+    command = [sys.executable, *runner, "-m", f"tests.clusters.{worker}", "dist_sync", folder, *limits]
     processes = [
         psutil.Popen(command, env={**os.environ, **variables, "DMLC_ROLE": role}, stderr=subprocess.PIPE, text=True)
         for role in ("scheduler", "server", "worker", "worker")
@@ -54,3 +56,13 @@ def test_so_does_one_under_autofit_run(tmp_path):
         assert [process.wait(50) for process in processes] == [0, 0, 1, 1]
         output = "".join(each.stderr.read() for each in processes[2:])
     assert output.count("AutofitError: Worker 0 cannot go on") == 1, output
+
+
+@pytest.mark.parametrize("updates_on_servers", ["1", "0"])
+@pytest.mark.sampled(1)
+def test_workers_whose_weights_outgrow_their_cards(updates_on_servers, tmp_path):
+    variables = {**simgpu.environment(), "MXNET_UPDATE_ON_KVSTORE": updates_on_servers}
+    with cluster(tmp_path, (), worker="crowded", **variables) as processes:
+        for process in processes:
+            assert process.wait(200) == 0, process.stderr.read()
+    crowded.assert_like_one_process(tmp_path)

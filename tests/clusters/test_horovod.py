@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from ..support import simgpu
+from . import crowded
 from .judging import LIMITS, ONE_TOO_LOW, assert_like_one_process
 
 HOROVODRUN = Path(sys.executable).with_name("horovodrun")
@@ -51,3 +53,10 @@ def test_a_worker_that_cannot_go_on_ends_the_job_with_its_message(start, tmp_pat
 def test_horovods_own_idioms_give_plain_gluons_weights():
     status, output = job(sys.executable, "-m", "tests.clusters.idioms")
     assert status == 0 and output.count("is the same") == 2 * 3, output
+
+
+def test_workers_whose_weights_outgrow_their_cards(tmp_path):
+    settings = (f"{name}={value}" for name, value in simgpu.environment().items())
+    status, output = job("env", *settings, sys.executable, "-m", "tests.clusters.crowded", "horovod", tmp_path)
+    assert status == 0, output
+    crowded.assert_like_one_process(tmp_path)

@@ -122,7 +122,8 @@ def on_a_build_with(name, value):
     ],
 )
 def test_a_layout_that_differs_costs_its_own_cure_and_no_crash(name, value, unknown):
-    assert isolated(on_a_build_with, name, value) == {f"knows_{unknown}"}
+    dependent = {"knows_chunks"} if unknown in ("engine", "graph_nodes") else set()
+    assert isolated(on_a_build_with, name, value) == {f"knows_{unknown}", *dependent}
 
 
 def on_a_foreign_build(difference):
@@ -138,7 +139,7 @@ def on_a_foreign_build(difference):
 
 @pytest.mark.parametrize("difference", ["hidden symbols", "processor", "version", "nothing readable"])
 def test_a_foreign_build_is_never_written_to(difference):
-    unknown = {"knows_workspaces", "knows_engine", "knows_pool_lock", "knows_bulk_size"}
+    unknown = {"knows_workspaces", "knows_engine", "knows_pool_lock", "knows_bulk_size", "knows_chunks"}
     if difference != "nothing readable":
         unknown |= {"knows_thread_resources"}
     if difference != "hidden symbols":

@@ -24,7 +24,10 @@ def deep(layers=LAYERS, **options):
 class Words(nn.HybridBlock):
     def __init__(self, tied=True, words=WORDS):
         super().__init__()
-        self.embed, self.hidden = nn.Embedding(words, EMBEDDING), nn.Dense(EMBEDDING, "tanh", flatten=False)
+        self.embed, self.hidden = (
+            nn.Embedding(words, EMBEDDING),
+            nn.Dense(EMBEDDING, "tanh", flatten=False, in_units=EMBEDDING),
+        )
         shared = self.embed.params if tied else None
         self.decode = nn.Dense(words, in_units=EMBEDDING, flatten=False, params=shared)
 

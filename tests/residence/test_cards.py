@@ -1,6 +1,10 @@
 """Several crowded cards, and a host that is too small for what they cannot hold."""
 
+import os
+import re
 import resource
+import subprocess
+import sys
 
 import mxnet as mx
 import numpy as np
@@ -10,7 +14,7 @@ from mxnet import autograd, gluon, nd
 
 import autofit
 from autofit.sizes import MIB
-from tests.support import card, nets
+from tests.support import card, nets, simgpu
 
 from .judging import (
     ROOM,
@@ -124,3 +128,32 @@ def _enabled(*args):
 
 def test_weights_give_way_when_another_process_takes_the_steps_room():
     assert_alike(card.on_card(_enabled, True, mib=card.card_with(5 * ROOM)), plainly(squeezed, False))
+
+
+def with_a_store_on_one_card():
+    net = initialised(deep())
+    trainer = gluon.Trainer(net.collect_params(), "adam", {"epsilon": 1e-3}, mx.kv.create("device"))
+    return train(net, of_deep, trainer=trainer)
+
+
+def test_one_card_does_without_the_scripts_store():
+    judge(with_a_store_on_one_card)
+
+
+TOO_LARGE = """
+import resource, mxnet as mx, psutil
+mx.nd.zeros(1, mx.gpu()).wait_to_read()
+resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + (600 << 20),) * 2)
+print("started", flush=True)
+mx.gluon.nn.Embedding(1_000_000, 256).initialize(ctx=mx.gpu())
+"""
+
+
+def test_a_table_that_is_too_large_for_the_host_is_refused_at_once_and_the_script_not_restarted(tmp_path):
+    (script := tmp_path / "script.py").write_text(TOO_LARGE)
+    environment = {**os.environ, **simgpu.environment(), "SIMGPU_MIB": "512"}
+    ended = subprocess.run(
+        [sys.executable, "-m", "autofit", "run", script], env=environment, capture_output=True, text=True
+    )
+    assert ended.returncode and ended.stdout.count("started") == 1
+    assert re.search(r"DoesNotFitError.*that is 1\.\d+ GiB more, and the host's memory has room for \d+", ended.stderr)

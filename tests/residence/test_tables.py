@@ -11,7 +11,20 @@ from autofit.sizes import MIB
 from tests.support import memcap, nets
 from tests.support.isolation import isolated
 
-from .judging import EMBEDDING, WORDS, Words, assert_alike, initialised, judge, of_words, some_words, train
+from .judging import (
+    EMBEDDING,
+    WORDS,
+    Words,
+    assert_alike,
+    fitted,
+    initialised,
+    judge,
+    of_words,
+    plainly,
+    sample,
+    some_words,
+    train,
+)
 
 
 class Margin(nn.HybridBlock):
@@ -194,3 +207,42 @@ def test_on_a_cpu_prediction_holds_no_gradient_buffers():
     (plain_peak, want), (peak, got) = (isolated(predicting_on_a_cpu, limit) for limit in (None, 64 * MIB))
     assert_alike(got, want, 1e-6)
     assert peak <= 64 * MIB < 96 * MIB <= plain_peak
+
+
+def with_a_sparse_gradient(device, optimizer):
+    with device:
+        net = initialised(nets.stack(nn.Embedding(WORDS, EMBEDDING, sparse_grad=True), nn.Dense(7, flatten=False)))
+        net.hybridize()
+        trainer, table = (
+            gluon.Trainer(
+                net.collect_params(), optimizer, {"wd": 0.1, **({"momentum": 0.9} if optimizer == "sgd" else {})}
+            ),
+            net[0].weight,
+        )
+        before = sample(table.data())
+        for step in range(2):
+            nets.backward(net, some_words(6, 5, seed=step), nets.labels(7, 6, 5))
+            trainer.step(1)
+        assert table.grad().stype == "row_sparse" and table.grad().context == device
+        return {"moved": sample(table.data()) - before}
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_a_sparse_gradient_updates_its_rows_on_the_host(optimizer):
+    """The card's stand-in has no values for sparse operators, so the judge is the CPU."""
+    got, _ = fitted(with_a_sparse_gradient, mx.gpu(), optimizer)
+    assert_alike(got, plainly(with_a_sparse_gradient, mx.cpu(), optimizer), 1e-3)
+
+
+def reloading(folder):
+    net = initialised(Words())
+    net.save_parameters(f"{folder}/weights")
+    net.load_parameters(f"{folder}/weights", mx.gpu())
+    results = train(net, of_words)
+    average = 0.5 * net.embed.weight.data() + 1
+    net.load_parameters(f"{folder}/weights", mx.gpu())
+    return {**results, "average": sample(average), "again": train(net, of_words)["moved"]}
+
+
+def test_a_card_that_holds_a_table_and_its_gradient_but_no_copy(tmp_path):
+    judge(reloading, tmp_path, room=78 * MIB)

@@ -45,7 +45,7 @@ def test_a_row_compares_autofit_and_the_loop_by_hand_with_plain_gluon(table):
 
 
 def test_a_card_that_is_too_small_is_a_fault(table):
-    fails, row = table(Case(0.001))
+    fails, row = table(Case(-0.02))  # even the libraries' share is cut
     assert fails and row["Faults"] and row["Step over plain"] == "", row
 
 

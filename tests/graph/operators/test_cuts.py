@@ -4,7 +4,7 @@ import mxnet as mx
 import numpy as np
 import pytest
 
-from autofit.graph.operators import TABLE
+from autofit.graph.operators import TABLE, own
 from autofit.graph.rows import Rows, Split
 from autofit.graph.traits import without_shape_input
 from autofit.internals import calling, graphs, invoking
@@ -61,7 +61,7 @@ def test_dropping_shape_inputs_changes_nothing(case):
 
 
 def test_every_rule_and_rewrite_has_a_case():
-    assert {case.op.name for case in CASES} == RULES
+    assert {case.op.name for case in CASES} == RULES - {own.LOOKUP, own.LOGSUMEXP}  # which `tests/residence` has
     assert {case.op.name for case in SHAPE_READERS} == REWRITES
 
 

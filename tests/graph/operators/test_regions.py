@@ -235,6 +235,8 @@ def test_each_rule_is_tried():
         c[0] for c in WITHOUT_HALOS
     }
     with_the_driver = {
+        "_pick",
+        "_logsumexp",
         "GroupNorm",
         "LayerNorm",
         "softmax",
