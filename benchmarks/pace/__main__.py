@@ -5,6 +5,7 @@ exit status is 1 if autofit fails, misses a target or has an allocation refused.
 """
 
 import argparse
+import math
 import sys
 
 from tabulate import tabulate
@@ -17,14 +18,14 @@ from .measuring import run
 from .programs import PROGRAMS
 
 HEADERS = (
-    *("Program", "Plain, ms", "Share", "Room, MiB", "Step over plain", "Target", "Card busy", "Allocations a step"),
-    *("Refused", "First step adds, s", "By hand", "Faults"),
+    *("Program", "Plain, ms", "Share", "Room, MiB", "Step over plain", "Target", "Card busy", "Over its lanes"),
+    *("Allocations a step", "Refused", "First step adds, s", "By hand", "Faults"),
 )
 
 
-def faults(fitted, ratio, target):
+def faults(fitted, ratio, over_lanes, case):
     found = {
-        "target missed": target is not None and ratio > target,
+        "target missed": ratio > (case.target or math.inf) or over_lanes > (case.lane_target or math.inf),
         "allocation refused": fitted.refusals,
     }
     return ", ".join(fault for fault, is_found in found.items() if is_found)
@@ -37,13 +38,15 @@ def under_autofit(program, case, plain):
         return {"Faults": failure(error)}
     steady = fitted.steady
     ratio = steady.seconds / plain.steady.seconds
+    over_lanes = steady.seconds / max(steady.busy_seconds, steady.transfer_seconds)
     return {
         "Step over plain": f"{ratio:.2f}",
         "Card busy": f"{steady.busy_seconds / steady.seconds:.0%}",
+        "Over its lanes": f"{over_lanes:.2f}",
         "Allocations a step": steady.allocations,
         "Refused": fitted.refusals,
         "First step adds, s": f"{fitted.steps[0].seconds - plain.steps[0].seconds:.1f}",
-        "Faults": faults(fitted, ratio, case.target),
+        "Faults": faults(fitted, ratio, over_lanes, case),
     }
 
 

@@ -25,6 +25,7 @@ _SECONDS = 900
 class Step(NamedTuple):
     seconds: float
     busy_seconds: float  # the modelled work of the kernels, without the copies
+    transfer_seconds: float  # the modelled copies, in the busier direction
     allocations: int  # by the driver, so not those that MXNet's pool serves
 
 
@@ -41,14 +42,15 @@ class Run(NamedTuple):
 
 
 def _totals():
-    return Step(time.perf_counter(), card.busy_seconds().compute, card.read().allocations)
+    return time.perf_counter(), card.read().allocations, *card.busy_seconds()
 
 
 def _measured(step):
     before = _totals()
     step()
     mx.nd.waitall()
-    return Step(*(now - then for now, then in zip(_totals(), before)))
+    seconds, allocations, work, *transfers = (now - then for now, then in zip(_totals(), before))
+    return Step(seconds, work, max(transfers), allocations)
 
 
 def _train(program, loop, count, is_fitted):

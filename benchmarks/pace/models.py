@@ -46,8 +46,13 @@ def bert_base(rows):
     return Model(net, nd.zeros((256, rows)), lambda out: cross_entropy(out.mean(axis=0), labels), ("adam", {}))
 
 
-def word_model(rows):
-    net, words = nets.WordModel(33_000, 650, dropout=0.5), nd.zeros((35, rows))
+def deep_transformer(rows):
+    net, labels = nets.transformer(30_000, 1024, layers=24, heads=16), nd.zeros(rows)
+    return Model(net, nd.zeros((128, rows)), lambda out: cross_entropy(out.mean(axis=0), labels), ("adam", {}), 1.0)
+
+
+def word_model(rows, vocabulary=33_000):
+    net, words = nets.WordModel(vocabulary, 650, dropout=0.5), nd.zeros((35, rows))
     return Model(net, words, lambda out: cross_entropy(out, words.reshape(-1)).mean(), ("sgd", {}), max_norm=0.25)
 
 

@@ -15,6 +15,7 @@ class Case(NamedTuple):
     share: float  # of plain Gluon's need, which the card leaves for arrays
     target: Optional[float] = None  # the most that a steady step may take, over plain Gluon's
     by_hand: Optional[ByHand] = None
+    lane_target: Optional[float] = None  # the most that it may take, over the longest of its work and its transfers
 
 
 class Program(NamedTuple):
@@ -56,4 +57,10 @@ PROGRAMS = {
     "resnet50_on_a_slide": Program(models.slide, 4096, [Case(1 / 8, 3.0), Case(1 / 32)]),
     "long_text": Program(models.long_text, 12_288, [Case(1 / 32, 2.5)]),
     "long_recording": Program(models.long_recording, 50_000, [Case(1 / 5, 2.0)]),
+    "large_vocabulary": Program(
+        partial(models.word_model, vocabulary=400_000),
+        20,
+        [Case(1 / 4, lane_target=1.3), Case(1 / 16, lane_target=1.3)],
+    ),
+    "deep_transformer": Program(models.deep_transformer, 4, [Case(1 / 8, lane_target=1.3)]),
 }
