@@ -34,6 +34,8 @@ def add_parser(subparsers: Any) -> None:
     add("--batch-axis", type=int, metavar="N", help="the batch's axis in all inputs of the net (default: inferred)")
     add("--batchnorm", choices=("auto", "exact", "per_micro_batch"), help="whether live BatchNorm may be split")
     add("--recompute", choices=tuple(_RECOMPUTE), default="auto", help="whether activations are recomputed")
+    add("--dry-run", action="store_true", help="stop at the first step, and show its plan and time against memory")
+    add("--plot", metavar="FILE", help="with --dry-run, draw that curve (.png, .svg, .pdf)")
     add("--max-restarts", type=_whole_number(0), default=5, metavar="N", help="after deaths by memory (default: 5)")
     add("--restart-after-update", action="store_true", help="for a script that resumes from its checkpoints")
     add("-m", dest="is_module", action="store_true", help="what follows names a module, as in `python -m`")
@@ -42,7 +44,8 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..launching.launcher import Restarts, launch
+    from ..launching.curves import check_path
+    from ..launching.launcher import DryRun, Restarts, launch
     from ..launching.processes import as_own_status
 
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
@@ -50,6 +53,10 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("Name the script to run: autofit run [options] script.py [the script's arguments].")
     if not args.is_module and not os.path.exists(command[0]):
         raise UsageError(f"There is no script {command[0]!r}. Write autofit run script.py, without `python`.")
+    if args.plot is not None:
+        if not args.dry_run:
+            raise UsageError("--plot draws the curve of a dry run: add --dry-run.")
+        check_path(args.plot)
     options = {
         "memory_limit": None if args.memory_limit is None else parse_size(args.memory_limit),
         "micro_batch": args.micro_batch,
@@ -59,4 +66,8 @@ def run(args: argparse.Namespace) -> int:
     }
     given = {name: value for name, value in options.items() if value is not None}
     arguments = ["-m" if args.is_module else "--", *command]
-    return as_own_status(launch(arguments, given, Restarts(args.max_restarts, args.restart_after_update)))
+    restarts, dry_run = (
+        Restarts(args.max_restarts, args.restart_after_update),
+        DryRun(args.plot) if args.dry_run else None,
+    )
+    return as_own_status(launch(arguments, given, restarts, dry_run))

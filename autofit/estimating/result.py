@@ -12,9 +12,10 @@ from tabulate import tabulate
 
 from ..errors import DoesNotFitError, UsageError
 from ..internals.native import GENERATOR_BYTES
+from ..planning.plan import Plan
 from ..sizes import MIB, format_size, parse_size
 from .inputs import MOST_ELEMENTS, Inputs, check_elements, is_count
-from .planning import PlanWithCost, plan_within
+from .planning import plan_within
 from .simulation import Simulation, layer_name
 from .step import Loop
 from .usage import PARTS, Predict
@@ -146,7 +147,7 @@ class Estimate:
 
         return _largest(fits, self.batch_ceiling)
 
-    def plan(self, batch_size: int, memory_limit: int | str) -> PlanWithCost:
+    def plan(self, batch_size: int, memory_limit: int | str) -> Plan:
         """How `autofit.Trainer` would run such a batch within the limit, and what that would cost. Nothing runs."""
         self._parts(batch_size)  # refuses what is no batch size
         rows, simulation = int(batch_size), self._model.simulation

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from dataclasses import dataclass
 from typing import Any, Iterable, NamedTuple, Sequence, Tuple
 
@@ -14,6 +15,16 @@ from .attributes import Operator
 Shape = Tuple[int, ...]
 
 __all__ = ["Compiled", "Node", "Operator", "Shape", "Spec", "Value", "ancestors", "inputs_of"]
+
+# Operators that a script gets without calling them, each under the name of the one that it has called.
+_PUBLIC_NAMES = {
+    "_rnn_param_concat": "RNN",
+    "_coefficients": "normalisation",
+    "_statistics": "BatchNorm",
+    "_logsumexp": "softmax",
+    "_lookup": "Embedding",
+}
+_PRIVATE_AFFIXES = re.compile(r"^_((np[ix]?|contrib|image)_)?|_scalar$")
 
 
 class Spec(NamedTuple):
@@ -82,7 +93,8 @@ class Node:
     @property
     def label(self) -> str:
         """For the user."""
-        return f"{self.op.name} in {self.block}" if self.block else self.op.name
+        name = self.op.attrs.get("of") or _PUBLIC_NAMES.get(self.op.name) or _PRIVATE_AFFIXES.sub("", self.op.name)
+        return f"{name} in {self.block}" if self.block else name
 
     def on(self, inputs: Sequence[Value], specs: Sequence[Spec] | None = None, op: Operator | None = None) -> Node:
         """A node like this one, with outputs of its own."""

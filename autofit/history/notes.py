@@ -10,7 +10,7 @@ import contextlib
 import json
 import os
 from pathlib import Path
-from typing import Any, Dict, Iterator, Mapping
+from typing import Any, Dict, Iterator, Mapping, Sequence
 
 VARIABLE = "AUTOFIT_RUN_NOTES"
 
@@ -27,6 +27,7 @@ class Notes:
         self.tried: Needs = {}  # the latest under each key
         self.under_way: Needs = {}
         self.summary: list[str] = []
+        self.prospects: list[Sequence[Any]] = []  # of a dry run
         for line in path.read_text().split("\n")[:-1]:
             self._read(*json.loads(line))
 
@@ -41,6 +42,8 @@ class Notes:
             self.under_way.pop(details[0], None)
         elif event == "summary":
             self.summary += details
+        elif event == "prospect":
+            self.prospects.append(details)
 
     def halved(self) -> Needs:
         """The ceilings for the next run: half of what was under way or, failing that, of all that was tried."""
@@ -48,8 +51,9 @@ class Notes:
         return {**self.ceilings, **{key: min(half, self.ceilings.get(key, half)) for key, half in halves.items()}}
 
 
-def begin(path: Path, options: Mapping[str, Any], ceilings: Needs) -> None:
-    path.write_text(json.dumps(["begun", options, ceilings]) + "\n")
+def begin(path: Path, options: Mapping[str, Any], ceilings: Needs, is_dry: bool = False) -> None:
+    lines = [["begun", options, ceilings], *[["dry run"]] * is_dry]
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
 def current() -> Notes | None:

@@ -54,6 +54,8 @@ def _on_uncaught(error: BaseException | None) -> None:
 def _note_summary(pid: int) -> None:
     if pid == os.getpid() and (running := session.running()) is not None:  # a fork would repeat its parent's
         notes.note("summary", *summary(running))
+        if not running.runtime.reporter.is_exact:
+            notes.note("inexact")
 
 
 def watch() -> None:

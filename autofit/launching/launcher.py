@@ -14,12 +14,17 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 from ..history import notes
 from ..history.notes import Notes
-from . import say
+from . import curves, say
 from .processes import Child
 
 _MXNETS_SEGFAULT = 255  # its handler exits with this status
 _CRASHES = (-signal.SIGABRT, -signal.SIGSEGV, -signal.SIGBUS, _MXNETS_SEGFAULT)
 _SET_FOR_WORKERS = ("DMLC_ROLE", "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_NOT_EXACT = "live BatchNorm has normalised micro-batches, and not the whole batch"
+
+
+class DryRun(NamedTuple):
+    plot: str | None
 
 
 class Restarts(NamedTuple):
@@ -55,8 +60,32 @@ def reason_to_stay_down(run: Notes, restarts: Restarts, done: int) -> str | None
     return None
 
 
+def _verdict(status: int, run: Notes) -> str:
+    has_updated, is_exact = "update" in run.events, "inexact" not in run.events
+    if status != 0:
+        when = f", {'after' if has_updated else 'before'} its first update" * ("trainer" in run.events)
+        return f"the script did not finish{when}." + f" Until then {_NOT_EXACT}." * (has_updated and not is_exact)
+    if "trainer" in run.events and not has_updated:
+        return "no Trainer made an update."
+    return (
+        "the result is exact: it is the whole batch's, to rounding."
+        if is_exact
+        else f"the result is not exact: {_NOT_EXACT}."
+    )
+
+
+def _show_prospects(run: Notes, plot_path: str | None) -> None:
+    found = [curves.Curve.from_note(each) for each in run.prospects]
+    print("\n\n\n".join(map(str, found)) or "The first step reads no batch, so there is nothing to plan.", flush=True)
+    say("this was a dry run: nothing was trained or saved. Times are the planner's estimates.")
+    if plot_path is not None and found:
+        curves.plot(found, plot_path)
+
+
 def _sum_up(status: int, run: Notes) -> None:
-    for line in run.summary:
+    if "dry run" in run.events and status == 0:
+        say("the script ended before any backward pass, and before it read a prediction twice.")
+    for line in (*run.summary, _verdict(status, run)) if run.summary else ():
         say(line)
     is_idle = not run.tried and not run.summary and run.events.isdisjoint(("trainer", "module"))
     if status == 0 and is_idle and os.environ.get("DMLC_ROLE", "worker") == "worker":
@@ -83,18 +112,24 @@ def _rewind_input(position: int | None) -> None:
             say("standard input is a pipe, so whatever the script has read from it will not come again.")
 
 
-def launch(arguments: Sequence[str], options: Mapping[str, Any], restarts: Restarts) -> int:
+def launch(
+    arguments: Sequence[str], options: Mapping[str, Any], restarts: Restarts, dry_run: DryRun | None = None
+) -> int:
     """Runs Python with these arguments. Returns the last run's status, which is negative for a signal."""
     ceilings: notes.Needs = {}
     position = _input_position()
     with tempfile.TemporaryDirectory(prefix="autofit-run-") as folder:
         path = Path(folder) / "notes"
         for done in itertools.count():
-            notes.begin(path, options, ceilings)
+            notes.begin(path, options, ceilings, dry_run is not None)
             child = Child([sys.executable, *arguments], _environment(path))
             if not path.exists():  # a cleaner of temporary files has been here
                 break
             run = Notes(path)
+            if dry_run is not None and "rehearsed" in run.events:
+                child.end_orphans()
+                _show_prospects(run, dry_run.plot)
+                return 0
             if child.was_told_to_stop or (death := death_by_memory(child.status, run)) is None:
                 _sum_up(child.status, run)
                 break

@@ -53,6 +53,10 @@ def _step_in() -> None:
     if (launch := notes.current()) is not None:
         endings.watch()
         Enabled(launch.options, say)
+        if "dry run" in launch.events:
+            from .rehearsal import rehearse
+
+            rehearse()
 
 
 def start() -> None:

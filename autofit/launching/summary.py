@@ -1,4 +1,4 @@
-"""The last lines of `autofit run`: the peak against the limit, each net's plan, and whether the result is exact."""
+"""The last lines of `autofit run`: the peak against the limit, and each net's plan."""
 
 from __future__ import annotations
 
@@ -20,9 +20,4 @@ def summary(session: Session) -> list[str]:
     plans = [f"{net}: {plan.one_line()}" for net, plan in reporter.plans.items()]
     if len(plans) > _MOST_PLANS:
         plans[_MOST_PLANS:] = [f"and {len(plans) - _MOST_PLANS} more plans."]
-    verdict = (
-        "the result is exact: it is the whole batch's, to rounding."
-        if reporter.is_exact
-        else "the result is not exact: live BatchNorm has normalised micro-batches, and not the whole batch."
-    )
-    return [f"{kind} peak {format_size(peak)}, against {bound}.", *plans, verdict]
+    return [f"{kind} peak {format_size(peak)}, against {bound}.", *plans]

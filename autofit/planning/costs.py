@@ -1,4 +1,4 @@
-"""How long steps take, in seconds. It only ranks plans and words a warning: no result depends on it."""
+"""How long steps take, in seconds. It only ranks plans and tells their cost: no result depends on it."""
 
 from __future__ import annotations
 

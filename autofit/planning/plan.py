@@ -6,8 +6,6 @@ from dataclasses import dataclass, field
 
 from ..sizes import format_size
 
-_MOST_STAGES_SHOWN = 12
-
 
 def equal_sizes(rows: int, parts: int) -> tuple[int, ...]:
     size, larger = divmod(rows, parts)
@@ -44,9 +42,24 @@ class Plan:
     budget: int
     reason: str
     net: str = field(default="", compare=False)
-    stages: tuple[str, ...] = field(default=(), compare=False)
+    stages: tuple[str, ...] = field(default=(), compare=False)  # a line for each group of them
+    parts: str = field(default="", compare=False)  # how they are cut, in a few words
     largest_whole: str = field(default="", compare=False)
     is_exact: bool = True
+    strategy: str = "whole"
+    slowdown: float = field(default=1.0, compare=False)  # a step's time over plain Gluon's, by the planner's model
+    moved: int = 0  # to and from the host or the disk, in each step
+    offloaded: int = 0  # the most that lies there at one time
+
+    @property
+    def is_untouched(self) -> bool:
+        """Whether the step runs as the script wrote it."""
+        return not self.stages
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether nothing is cut, recomputed or moved."""
+        return self.strategy == "whole" and not self.offloaded
 
     @property
     def batch(self) -> int:
@@ -57,28 +70,29 @@ class Plan:
         return max(self.sizes)
 
     def _shape(self) -> str:
-        parts = "whole" if len(self.sizes) == 1 else f"{len(self.sizes)} parts"
-        return f"{self.micro_batch} ({parts}{', recomputed' if self.recompute else ''})"
+        parts = f"{len(self.sizes)} parts" if len(self.sizes) > 1 else self.parts or "whole"
+        return f"{self.micro_batch} ({parts}{', recomputed' * self.recompute}{', offloaded' * bool(self.moved)})"
 
     def one_line(self) -> str:
+        time = f", expected time {self.slowdown:.1f} x plain" * (not self.is_plain)
         return (
             f"batch {self.batch}, micro-batch {self._shape()}, peak {format_size(self.peak)}, "
-            f"budget {format_size(self.budget)}: {self.reason}"
+            f"budget {format_size(self.budget)}{time}: {self.reason}"
         )
 
     def __str__(self) -> str:
-        stages = [(f"stage {number}", text) for number, text in enumerate(self.stages, 1)]
-        if len(stages) > _MOST_STAGES_SHOWN:
-            half = _MOST_STAGES_SHOWN // 2
-            stages[half:-half] = [("...", f"{len(stages) - 2 * half} more stages")]
         lines = [
             ("net", self.net),
             ("batch", str(self.batch)),
             ("micro-batch", self._shape()),
+            ("strategy", self.strategy),
             ("expected peak", format_size(self.peak)),
             ("budget", format_size(self.budget)),
+            ("expected time", f"{self.slowdown:.1f} times plain Gluon's"),
+            ("moved a step", self.moved and format_size(self.moved)),
+            ("offloaded", self.offloaded and format_size(self.offloaded)),
             ("why", self.reason),
-            *stages,
+            *((f"group {number}", text) for number, text in enumerate(self.stages, 1)),
             ("largest whole", self.largest_whole),
         ]
         return "\n".join(f"{label + ':':16}{text}" for label, text in lines if text)

@@ -24,6 +24,7 @@ _STEP_SHARES = (1 / 4, 1 / 2, 1)  # of the card
 _LEAST_SHARE, _ENOUGH_FOR_SLICES = 1 / 8, 512 * MIB  # for the update, and for the script's own work on the weights
 _FAST_ENOUGH = 1.15  # times the longer of plain Gluon's step and the transfers, so that more room is not worth a search
 _SLACK = 1.1
+_WORTH_MOVING = 3  # times plain Gluon's step and the transfers of all that stays, for a plan that fits
 
 
 class Tenant(NamedTuple):
@@ -40,6 +41,15 @@ class Sharing(NamedTuple):
     room: int  # for the step
     program: Program
     seconds: float  # of the step and the update; infinite if it does not fit
+
+
+def is_worth_moving(program: Program, graph: Graph, staying: int, room: int) -> bool:
+    """Whether the little room that so many staying bytes leave on a card costs more than moving them would."""
+    backend = program.config.backend
+    if not backend.gpu or staying < room:
+        return False
+    moving = costs.of_moving(2 * staying + program.demand.moved * bool(program.graph.away), backend)
+    return costs.of_program(program) > _WORTH_MOVING * (costs.of_plain_gluon(graph, backend) + moving)
 
 
 def _claim(tenant: Tenant, graph: Graph) -> tuple[int, int]:

@@ -172,6 +172,15 @@ def _steps_on(device: str, graph: Graph, steps: Sequence[Step]) -> list[Step]:
     return [step if (share := shares[step.stage]) is step.stage else step.on(device, share, graph) for step in steps]
 
 
+class Charge(NamedTuple):
+    """What one step of a program takes."""
+
+    step: Step
+    peak: int  # of all arrays
+    stored: int  # of those, what other steps have left
+    seconds: float
+
+
 class Draft:
     """A program whose need is worked out only as far as a question about it calls for.
 
@@ -248,6 +257,14 @@ class Draft:
         for_arrays = room - (program.need - program.demand.peak)
         return [(for_arrays - peak, own.peak) for peak, own in zip(_peaks(self.steps, demands, self._ledger), demands)]
 
+    def charges(self) -> list[Charge]:
+        demands, backend = list(map(self._demand, self.steps)), self._config.backend
+        peaks, seconds = _peaks(self.steps, demands, self._ledger), _with_transfers(self.steps, demands, self._config)
+        return [
+            Charge(step, peak, peak - own.peak, costs.together(device, own.host, backend))
+            for step, own, peak, (device, _) in zip(self.steps, demands, peaks, seconds)
+        ]
+
     def fetching_ahead(self, room: int) -> Draft:
         """The same, but where there is room a step fetches what the next one reads, and does not wait for downloads."""
         graph, config, steps, fetching = self._graph, self._config, self.steps, set()
@@ -289,6 +306,10 @@ def schedule(graph: Graph, stages: Sequence[Stage], config: Configuration) -> Pr
 def rescheduled(program: Program, **changes: Any) -> Program:
     """The same stages, with those changes to the configuration."""
     return Draft(program.graph, program.stages, replace(program.config, **changes), program.fetching).program
+
+
+def charges_of(program: Program) -> list[Charge]:
+    return Draft(program.graph, program.stages, program.config, program.fetching).charges()
 
 
 class _Ledger(NamedTuple):
@@ -355,9 +376,11 @@ def _peaks(steps: Sequence[Step], demands: Sequence[Demand], ledger: _Ledger) ->
     yield ledger.left + live
 
 
-def _with_transfers(steps: Sequence[Step], demands: Sequence[Demand], config: Configuration) -> tuple[float, int]:
-    """The device's seconds, and the bytes that are moved. A step in parts has counted its own."""
-    seconds, moved, leaving = 0.0, 0, 0
+def _with_transfers(
+    steps: Sequence[Step], demands: Sequence[Demand], config: Configuration
+) -> Iterator[tuple[float, int]]:
+    """For each step, the device's seconds and the bytes that are moved. A step in parts has counted its own."""
+    leaving = 0
     at_hand: Sequence[Value] = ()
 
     def away(values: Iterable[Value]) -> int:
@@ -369,14 +392,10 @@ def _with_transfers(steps: Sequence[Step], demands: Sequence[Demand], config: Co
             fetched, ahead = away(value for value in step.reads if value not in at_hand), away(step.fetches_ahead)
             sent = away(step.makes)
             sent += away(value for value in step.variables if value.node is None and step.differentiates)
-        seconds += costs.of_moving(fetched + sent * (not step.downloads_go_on), config.backend)
+        seconds = costs.of_moving(fetched + sent * (not step.downloads_go_on), config.backend)
         seconds += max(found.cost, costs.of_moving(max(ahead, leaving), config.backend))
-        moved, leaving, at_hand = (
-            moved + found.moved + fetched + ahead + sent,
-            sent * step.downloads_go_on,
-            step.hands_on,
-        )
-    return seconds, moved
+        yield seconds, found.moved + fetched + ahead + sent
+        leaving, at_hand = sent * step.downloads_go_on, step.hands_on
 
 
 def _add_up(steps: Sequence[Step], demands: Sequence[Demand], ledger: _Ledger, config: Configuration) -> Demand:
@@ -386,5 +405,6 @@ def _add_up(steps: Sequence[Step], demands: Sequence[Demand], ledger: _Ledger, c
         for key, nbytes in found.caches.items():
             caches[key] = max(nbytes, caches.get(key, 0))
     workspace, host = max((each.workspace for each in demands), default=0), sum(each.host for each in demands)
-    seconds, moved = _with_transfers(steps, demands, config)
+    transfers = list(_with_transfers(steps, demands, config))
+    seconds, moved = sum(each[0] for each in transfers), sum(each[1] for each in transfers)
     return Demand(max([0, *peaks]), left, workspace, caches, seconds, host, moved)

@@ -19,7 +19,11 @@ from .program import MOST_ELEMENTS, Action, Configuration, Demand, Stage, Step
 from .scheduling import gradient_bytes
 from .segments import segments_of
 
-IMPOSSIBLE = 1 << 60
+IMPOSSIBLE = 1 << 60  # the need of a step with an array that MXNet cannot index
+
+
+def is_impossible(need: int) -> bool:
+    return need > IMPOSSIBLE // 2
 
 
 class Whole(Stage):

@@ -1,4 +1,4 @@
-"""How long operators take, in seconds. It ranks plans and words a warning: no result depends on it.
+"""How long operators take, in seconds. It ranks plans and tells their cost: no result depends on it.
 
 An operator takes the longer of its arithmetic and its traffic. The card is a V100, by MXNet's published figures, and
 the CPU one core. Only the ratios matter, and those differ little between cards.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
-from typing import Any, Callable, Hashable, Iterable, Sequence
+from typing import Any, Callable, Hashable, Iterable, Protocol, Sequence
 
 import mxnet as mx
 import numpy as np
@@ -31,6 +31,7 @@ from . import explanations, graph_breaks, monitoring
 from .coverage import Coverage
 from .passes import Passes
 from .phases import Event, Phase, StepState
+from .prospects import Prospect, prospects
 from .runner import Runner
 from .runtime import Runtime
 from .work import Backward
@@ -38,6 +39,14 @@ from .work import Backward
 _INITIALISATION_TRIES = 4
 _STREAMED_SHARE = 0.25  # of the budget; a larger value goes to the host in parts when it is read
 _MOST_UNSETTLED = 8  # calls outside `record` that wait for a read
+
+
+class Watcher(Protocol):
+    """Sees what the script asks for before any of it runs."""
+
+    def before_backward(self, backward: Backward) -> None: ...
+
+    def before_read(self, tensors: Sequence[Tensor]) -> None: ...
 
 
 class Dispatcher:
@@ -52,6 +61,7 @@ class Dispatcher:
         self._runner.catch_up, self.land = self.passes.catch_up, self.passes.land
         self._persistent: dict[str, int] = {}
         self._has_updated = False
+        self.watcher: Watcher | None = None
 
     @property
     def lock(self) -> Any:
@@ -89,7 +99,7 @@ class Dispatcher:
                 for each in {device, *(name for name in self.runtime.tracker.accounts if name[:3] == device[:3])}:
                     self._review(each, invocation.recording)
                 options = invocation.fitting and invocation.recording and invocation.fitting.options
-                if options and options.memory_limit and not options.micro_batch:
+                if options and options.memory_limit and not options.micro_batch and not self.watcher:
                     self.runtime.make_room_for_weights(device, options.memory_limit)
                 self.fast_paths.watch(signature)
             else:  # one net after another may predict, and no step ever end
@@ -205,6 +215,8 @@ class Dispatcher:
     # Values and gradients
 
     def read(self, tensor: Tensor) -> np.ndarray:
+        if self.watcher:
+            self.watcher.before_read([tensor])
         values = self._read(tensor)
         self._hand_back()
         return values
@@ -232,6 +244,8 @@ class Dispatcher:
             return self._runner.compute(tensor).asnumpy()
 
     def materialize(self, tensor: Tensor) -> NDArray:
+        if self.watcher:
+            self.watcher.before_read([tensor])
         array = graph_breaks.materialize(self._runner, tensor)
         self._hand_back()
         return array
@@ -252,7 +266,10 @@ class Dispatcher:
         head_grads = [each if each is None else graphs.twin(each) for each in request.head_grads]
         if request.variables:
             self.require(request.variables)
-        self.passes.begin(Backward(request._replace(head_grads=head_grads), heads))
+        backward = Backward(request._replace(head_grads=head_grads), heads)
+        if self.watcher and not request.create_graph:
+            self.watcher.before_backward(backward)
+        self.passes.begin(backward)
         if self.collectives.early:
             self.collectives.wait_for_other_threads()
         self._hand_back()
@@ -313,6 +330,8 @@ class Dispatcher:
             self._end_step()
 
     def before_waiting(self) -> None:
+        if self.watcher:
+            self.watcher.before_read([t for call in self.tape.pending for t in call.living_outputs if t.is_named])
         self.passes.catch_up()
         if self.tape.pending or self.tape.has_run:
             with self._runner.working():
@@ -327,6 +346,10 @@ class Dispatcher:
             heads = [tensor for tensor in (*tensors, *self.tape.detached) if tensor.is_named and tensor.requires_grad]
             if heads and (any(head.is_planned for head in heads) or not self.eager.preview(heads)):
                 self.planned.preview(Backward(BackwardRequest(heads, [None] * len(heads), False, True), heads))
+
+    def prospects(self, targets: Sequence[Tensor], backward: Backward | None) -> list[Prospect]:
+        with self._runner.working():
+            return prospects(self._runner, targets, backward)
 
     # What the script does around the tape
 

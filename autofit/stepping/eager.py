@@ -21,7 +21,8 @@ from ..execution import batchnorm
 from ..execution.check import Status
 from ..graph import traits
 from ..graph.graph import Graph, device_of
-from ..graph.memory import footprint, wrong_in_place
+from ..graph.memory import Backend, Footprint, footprint, wrong_in_place
+from ..graph.nodes import Value
 from ..internals import casts, in_place, invoking, native
 from ..internals.arrays import computing_device, reshaped
 from ..internals.graphs import keeping_modes
@@ -68,6 +69,31 @@ def _invocations(calls: Sequence[Call]) -> list[Invocation]:
 
 def _needs_mending(call: Call) -> bool:
     return call.recording and call.body is not None and bool(call.body.template.wrong_in_place)
+
+
+def _graph_of(calls: Sequence[Call], heads: Sequence[Tensor]) -> tuple[Snapshot, Graph]:
+    snapshot = eager_snapshot(calls)
+    named = snapshot.values_of(tensor for call in calls for tensor in call.living_outputs if tensor.is_named)
+    return snapshot, Graph(snapshot.nodes, named, snapshot.values_of(heads), entries=snapshot.entries)
+
+
+def _devices_of(graph: Graph) -> set[str]:
+    return {computing_device(node.outputs[0].spec.device) for node in graph.nodes}
+
+
+def _heads_of(graph: Graph) -> list[Value]:
+    return [head for head in graph.heads if head.requires_grad and head.node is not None]
+
+
+def _model_of(graph: Graph, snapshot: Snapshot) -> Callable[[Backend], Footprint]:
+    adding = frozenset(value for value in snapshot.leaves if snapshot.tensor_of(value).grad_req == "add")
+    outputs = [value for value in graph.targets if value.node is not None]
+    return functools.partial(footprint, graph.nodes, outputs=outputs, heads=_heads_of(graph), eager=True, adding=adding)
+
+
+def _arrays(found: Footprint, graph: Graph) -> int:
+    """Their peak, without those that a static graph keeps."""
+    return max(found.forward, found.backward + sum(head.nbytes for head in _heads_of(graph))) - found.static
 
 
 class Eager:
@@ -177,6 +203,18 @@ class Eager:
             self._publish(forecast, calls, quietly=True)
         return forecast is not None
 
+    def outlook(self, earlier: Sequence[Call], heads: Sequence[Tensor]) -> tuple[dict[str, int], dict[str, Plan]]:
+        """By device: what those calls and the tape's would need as written, and their plan if they would run so."""
+        calls = sorted({*earlier, *self._tape.run, *self._tape.pending}, key=lambda call: call.serial)
+        snapshot, graph = _graph_of(calls, heads)
+        needs = {}
+        for device in _devices_of(graph):
+            own = graph.on_devices({device})
+            found = _model_of(own, snapshot)(self._runtime.tracker.account(device).backend)
+            needs[device] = _arrays(found, own) + found.workspace + found.cached + found.static
+        forecast = None if self._tape.is_mixed else self._forecast(calls, heads)
+        return needs, dict(filter(None, reversed(forecast.plans))) if forecast else {}
+
     def refuse_from_now(self) -> None:
         self._too_large.update(self._prefixes)
         for prefix in self._prefixes:
@@ -207,9 +245,7 @@ class Eager:
         runtime = self._runtime
         if heeds_options and not in_place.can_forbid() and any(map(_needs_mending, calls)):
             return None
-        snapshot = eager_snapshot(calls)
-        named = snapshot.values_of(tensor for call in calls for tensor in call.living_outputs if tensor.is_named)
-        graph = Graph(snapshot.nodes, named, snapshot.values_of(heads), entries=snapshot.entries)
+        snapshot, graph = _graph_of(calls, heads)
         options, batches = runtime.options_of(snapshot.invocations), assign_rows(graph).batches
         is_training = any(value.requires_grad for node in graph.nodes for value in node.outputs)
         is_split = any(size < rows for rows, size in runtime.micro_batches(snapshot.invocations, batches).items())
@@ -222,7 +258,7 @@ class Eager:
         if not self._adds_rightly(graph, snapshot):
             return None
         decisions = {}
-        for device in {computing_device(node.outputs[0].spec.device) for node in graph.nodes}:
+        for device in _devices_of(graph):
             decision = self._decision(graph.on_devices({device}), snapshot, device, is_training, hash(calls[-1].prefix))
             if decision is None:
                 return None
@@ -238,7 +274,7 @@ class Eager:
                     False,
                     peak,
                     decision.budget.total,
-                    "the whole batch fits",
+                    explanations.FITS,
                     invocation.name,
                 )
                 plans.setdefault(invocation, (decision.device, plan))
@@ -278,15 +314,12 @@ class Eager:
         budget = runtime.tracker.budget(
             device, leaves.values(), runtime.options_of(invocations).memory_limit
         ).with_reserve()
-        heads = [head for head in graph.heads if head.requires_grad and head.node is not None]
-        adding = frozenset(value for value, tensor in leaves.items() if tensor.grad_req == "add")
-        outputs = [value for value in graph.targets if value.node is not None]
         history = runtime.history(invocations, account, budget, is_training)
         budget = runtime.chastened(budget, account, history)
         room = budget.allowed
-        model = functools.partial(footprint, graph.nodes, outputs=outputs, heads=heads, eager=True, adding=adding)
+        model = _model_of(graph, snapshot)
         found = model(account.backend)
-        arrays = max(found.forward, found.backward + sum(head.nbytes for head in heads)) - found.static
+        arrays = _arrays(found, graph)
         spare = room - arrays - found.cached - found.static
         if account.backend.gpu and 0 < spare < max(2 * found.workspace, _SURELY_ENOUGH_WORKSPACE):
             found = model(runtime.measured_backend(account, history, graph.nodes, room, not budget.is_the_devices))

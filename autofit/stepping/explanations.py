@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Sequence
+import math
+from dataclasses import replace
+from typing import Any, Sequence
 
 from ..devices.host import Outside
 from ..errors import DoesNotFitError, OutOfMemoryError, SplitError
 from ..graph.graph import Graph
-from ..graph.nodes import Node
 from ..graph.operators.own import BACKWARD_TRAINS, MOMENTS
 from ..history import notes
 from ..history.store import cache_folder
 from ..options import Options
-from ..planning import costs
+from ..planning.accounting import bulk_of
 from ..planning.drafting import is_live
 from ..planning.micro_batches import MicroBatches, tilings_of
-from ..planning.plan import equal_sizes
+from ..planning.plan import Plan
 from ..planning.program import Program
-from ..planning.strategies import IMPOSSIBLE
+from ..planning.scheduling import schedule
+from ..planning.strategies import Whole, is_impossible
 from ..sizes import MIB
 from ..sizes import format_size as size
 from .budget import Budget
+from .describing import Solution, sizes_of
 
+FITS = "the whole batch fits"
+NO_PLAN = "No plan fits."
 FAILED = "an allocation failed"
 REFUSED = "the device grants less memory than before"
 RELIEVED = "memory has come free"
@@ -43,52 +48,29 @@ def _name(name: str) -> str:
     return f"--{name.replace('_', '-')}" if notes.current() is not None else name
 
 
-def sizes_of(program: Program, batch: int, other_batches: Sequence[int]) -> tuple[int, ...]:
-    """Those of the most finely cut stage, in rows of the batch."""
-    cut = [sizes for stage in program.stages if (sizes := stage.sizes) and not stage.nodes[0].columns]
-    own = [sizes for sizes in cut if sum(sizes) == batch]
-    finer = [equal_sizes(batch, min(batch, len(sizes))) for sizes in cut if sum(sizes) not in (batch, *other_batches)]
-    return max(own or finer or [(batch,)], key=len)
+def _why_not_whole(solution: Solution) -> str:
+    program, graph, budget = solution.program, solution.graph, solution.budget
+    whole = schedule(graph, [Whole(graph.nodes)], replace(program.config, offloaded=frozenset())).need
+    if is_impossible(whole):
+        return "an array of the whole batch would have more elements than MXNet can index"
+    if len(program.stages) == 1 and not program.stages[0].sizes:
+        return f"{FITS}, with each array freed after its last use"
+    need = budget.taken + solution.away + whole
+    if need > budget.total:
+        return f"the whole batch would need {size(need)}"
+    if whole > budget.room - budget.unforeseen:
+        return "the whole batch would leave no margin for error"
+    if budget.ceiling is not None and whole > budget.ceiling:
+        return "a larger size ran out of memory"
+    return "this is expected to be faster than the whole batch in so little room"
 
 
-def stages_of(program: Program) -> Iterator[str]:
-    for stage in program.stages:
-        first, last = stage.nodes[0], stage.nodes[-1]
-        span = first.label if first is last else f"{len(stage.nodes)} operators, {first.label} to {last.label}"
-        is_offloaded = any(value in program.config.offloaded for node in stage.nodes for value in node.outputs)
-        yield f"{stage.describe()}{', offloaded' * is_offloaded}: {span}"
-
-
-def _largest(nodes: Sequence[Node]) -> str:
-    node = max((each for each in nodes if not each.is_view), key=lambda each: each.outputs[0].nbytes, default=None)
-    return "" if node is None else f"{node.label}, {size(node.outputs[0].nbytes)}"
-
-
-def largest_whole(program: Program) -> str:
-    return _largest([node for stage in program.stages if not stage.sizes for node in stage.nodes])
-
-
-def _largest_of_all(program: Program) -> str:
-    nodes = [node for tiling in tilings_of(program) for node in tiling.usual.program.graph.nodes]
-    return _largest([*(node for stage in program.stages if not stage.sizes for node in stage.nodes), *nodes])
-
-
-def reason(
-    program: Program, whole: int, budget: Budget, fixed: bool, asked: bool, has_failed: bool, has_died: bool
-) -> str:
-    """`whole` is the need without a plan."""
+def reason(solution: Solution, fixed: bool, asked: bool, has_failed: bool = False, has_died: bool = False) -> str:
+    program = solution.program
     if fixed:
         text = f"{_name('micro_batch')} is set" + f", and {FAILED} at that size" * has_failed
-    elif asked:
-        text = "recomputation was asked for"
-    elif whole <= budget.room and (has_failed or has_died):
-        text = "a larger size ran out of memory"
-    elif len(program.stages) == 1 and not program.stages[0].sizes:
-        text = "the whole batch fits, with each array freed after its last use"
-    elif whole >= IMPOSSIBLE:
-        text = "an array of the whole batch would have more elements than MXNet can index"
     else:
-        text = f"the whole batch would need {size(budget.taken + whole)}"
+        text = "recomputation was asked for" if asked else _why_not_whole(solution)
     stages = [stage for stage in program.stages if isinstance(stage, MicroBatches)]
     text += "; each sample runs in strips" * any(stage.has_halos for stage in stages)
     text += "; the RNN runs stretch by stretch of time" * any(stage.is_a_scan for stage in stages)
@@ -97,11 +79,11 @@ def reason(
         text += (
             f"; {name} runs layer by layer, on the whole {'batch' if name == 'BatchNorm' else 'sample'}'s statistics"
         )
+    if solution.away and program.config.backend.gpu:
+        text += f"; {size(solution.away)} of weights, gradients and optimizer state reside on the host"
+    elif solution.away:
+        text += "; the optimizer's state is offloaded"
     return text + f"; an earlier process died at a larger size (delete {cache_folder()} to forget that)" * has_died
-
-
-def residence(nbytes: int) -> str:
-    return f"; {size(nbytes)} of weights, gradients and optimizer state reside on the host" * bool(nbytes)
 
 
 def _persistent(budget: Budget) -> str:
@@ -117,11 +99,28 @@ def _persistent(budget: Budget) -> str:
     return ", ".join(f"{name} {size(count)}" for name, count in parts.items() if count)
 
 
-def more_memory(budget: Budget, need: int) -> str:
-    wanted = budget.enough_for(need)
-    if wanted > budget.capacity:
-        return f"That takes {size(wanted)}, and the device can give {size(budget.capacity)}: use a larger one"
+def _give(wanted: int, capacity: int) -> str:
+    if wanted > capacity:
+        return f"That takes {size(wanted)}, and the device can give {size(capacity)}: use a larger one"
     return f"Give it {option('memory_limit', f'{-(-wanted // MIB)}MiB')}"
+
+
+def _cause(program: Program) -> str:
+    """A sentence with a space before it, if anything takes memory."""
+    bulk = bulk_of(program)
+    parts = [(bulk.stored, "what is kept between its stages"), (bulk.nbytes, bulk.node.label if bulk.node else "")]
+    named = [f"{what} takes {size(nbytes)}" for nbytes, what in sorted(parts, reverse=True) if nbytes > 0]
+    return f" At the pass's peak, {' and '.join(named[: 1 + (bulk.stored > bulk.nbytes)])}." if named else ""
+
+
+def _cannot_be_indexed(program: Program) -> DoesNotFitError:
+    nodes = [node for stage in program.stages if not stage.sizes for node in stage.nodes]
+    nodes += [node for tiling in tilings_of(program) for node in tiling.usual.program.graph.nodes]
+    node = max(nodes, key=lambda each: (max(math.prod(value.shape) for value in each.outputs), not each.is_view))
+    return DoesNotFitError(
+        f"The result of {node.label}, {size(node.outputs[0].nbytes)}, has more elements than MXNet can index. Use "
+        "smaller inputs."
+    )
 
 
 def nothing_is_left(budget: Budget) -> DoesNotFitError:
@@ -134,20 +133,24 @@ def nothing_is_left(budget: Budget) -> DoesNotFitError:
     )
 
 
-def nothing_fits(leanest: Program, budget: Budget, batch: int, forbidden: str) -> DoesNotFitError:
-    if budget.persistent.trained + budget.inputs >= budget.total:
-        return nothing_is_left(budget)
-    if leanest.need >= IMPOSSIBLE:
+def nothing_fits(least: Solution, given: Budget, batch: int, other_remedies: str) -> DoesNotFitError:
+    """`least` is the plan at the least limit that works."""
+    program, budget = least.program, least.budget
+    if is_impossible(program.need):
+        return _cannot_be_indexed(program)
+    remedy = _give(budget.total, given.capacity)
+    if (fixed := budget.persistent.trained + budget.inputs) >= given.total and not least.away:
         return DoesNotFitError(
-            f"{_largest_of_all(leanest)}, has more elements than MXNet can index. Use smaller inputs."
+            f"No micro-batch can help: what does not depend on it takes {size(fixed)} or more ({_persistent(budget)}), "
+            f"and the budget is {size(given.total)}. {remedy}, or use a smaller net or fewer trained parameters."
         )
-    is_one_row = batch == 1 or (max(sizes_of(leanest, batch, ())) == 1 and len(leanest.stages) <= 2)
+    is_one_row = batch == 1 or (max(sizes_of(program, batch, ())) == 1 and len(program.stages) <= 2)
     what = "A batch of one" if is_one_row else f"The batch of {batch}"
+    away = f", with {size(least.away)} more offloaded" * bool(least.away)
     return DoesNotFitError(
-        f"{what} does not fit: it needs {size(budget.taken + budget.fixed_margin + leanest.need)} (one pass "
-        f"{size(leanest.need)}, {_persistent(budget)}), and the budget is {size(budget.total)}. Its largest array "
-        f"comes from {_largest_of_all(leanest)}. {more_memory(budget, leanest.need)}, or use smaller inputs or a "
-        f"smaller net.{forbidden}"
+        f"{what} does not fit: it needs {size(budget.total)} (one pass {size(program.need)}, {_persistent(budget)}, "
+        f"and a margin){away}, and the budget is {size(given.total)}.{_cause(program)} {remedy}, or use smaller inputs "
+        f"or a smaller net.{other_remedies}"
     )
 
 
@@ -188,12 +191,14 @@ def update_cut_short(cause: str) -> str:
     )
 
 
-def exceeded(program: Program, budget: Budget) -> str:
+def exceeded(program: Program, budget: Budget, is_fixed: bool) -> str:
+    if is_impossible(program.need):
+        raise _cannot_be_indexed(program)
     excess = budget.taken + budget.fixed_margin + program.need - budget.total
+    which = f"at this {_name('micro_batch')} a pass" if is_fixed else "a pass"
     return (
-        f"The budget of {size(budget.total)} is exceeded by about {size(excess)}: the leanest plan takes "
-        f"{size(program.need)}, most of all for {_largest_of_all(program)}, beside {_persistent(budget)}. "
-        f"{more_memory(budget, program.need)}."
+        f"The budget of {size(budget.total)} is exceeded by about {size(excess)}: {which} takes {size(program.need)}, "
+        f"beside {_persistent(budget)}.{_cause(program)} {_give(budget.enough_for(program.need), budget.capacity)}."
     )
 
 
@@ -215,19 +220,23 @@ def other_remedy(options: Options, graph: Graph) -> str:
     return ""
 
 
-def slowdown(program: Program) -> float:
-    return costs.of_program(program) / costs.of_plain_gluon(program.graph, program.config.backend)
-
-
-def is_slow(program: Program, is_fixed: bool) -> str:
+def is_slow(plan: Plan, solution: Solution, ending: int | None, capacity: int, for_batchnorm: bool) -> str:
+    """`ending` is a limit at which it would take at most twice as long."""
+    is_fixed = bool(solution.request.micro_batches)
     bound = f"with this {_name('micro_batch')}" if is_fixed else "in this budget"
-    outside = "host" if program.config.backend.gpu else "disk"
-    moving = f", and moves {size(program.demand.moved)} to and from the {outside}" * bool(program.demand.moved)
-    return (
-        f"To keep BatchNorm exact {bound}, a step is expected to take {slowdown(program):.1f} times as long as "
-        f"with {'the whole batch' if is_fixed else 'enough memory'}{moving}. "
-        f"{option('batchnorm', 'per_micro_batch')} is the fast way out, and changes the gradient."
+    opening = f"To keep BatchNorm exact {bound}" if for_batchnorm else bound[0].upper() + bound[1:]
+    outside = "host" if solution.program.config.backend.gpu else "disk"
+    moving = f", and moves {size(plan.moved)} to and from the {outside}" * bool(plan.moved)
+    text = (
+        f"{opening}, a step is expected to take {plan.slowdown:.1f} times as long as with "
+        f"{'the whole batch' if is_fixed else 'enough memory'}{moving}."
     )
+    if ending is not None:
+        limit = option("memory_limit", f"{ending // MIB}MiB")
+        where = limit if ending <= capacity else f"a device that can give {size(ending)}"
+        text += f" With {where} it would take at most twice as long."
+    fast = f" {option('batchnorm', 'per_micro_batch')} is the fast way out, and changes the gradient."
+    return text + fast * for_batchnorm
 
 
 def mended_slopes(names: Sequence[str]) -> str:

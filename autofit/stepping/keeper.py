@@ -155,12 +155,11 @@ class Keeper:
             return holding.nbytes * (holding.param not in self._tracker.states_away[device])
         return holding.nbytes // len(holding.arrays) * sum(not places.is_away(each) for each in holding.arrays)
 
-    def bytes_away(self, device: str) -> int:
-        return (
-            sum(each.nbytes - self.bytes_here(device, each) for each in self.holdings(device))
-            if device in self.crowded
-            else 0
-        )
+    def bytes_away(self, device: str) -> tuple[int, int]:
+        """All of them, and those that an update needs."""
+        holdings = self.holdings(device) if device in self.crowded else []
+        away = [each.nbytes - self.bytes_here(device, each) for each in holdings]
+        return sum(away), sum(nbytes for nbytes, each in zip(away, holdings) if each.is_trained)
 
     # Moves
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from typing import Mapping, Sequence
+from typing import ContextManager, Mapping, Sequence
 
 import mxnet as mx
 import numpy as np
@@ -85,11 +85,11 @@ class Planned:
             try:
                 work, decisions = self._admitted(work)
                 with contextlib.closing(run := self._prepared(work, decisions, backward)):
-                    with recovery.attempt(waits=False):
+                    with self._progress(work, decisions), recovery.attempt(waits=False):
                         executors = self._queue(work, decisions, run, backward)
                     if may_fly and backward is not None and self._can_fly(work, decisions, backward):
                         yield from flying(decisions[0].device, run.last_arrays())
-                    with recovery.attempt():
+                    with self._progress(work, decisions), recovery.attempt():
                         run.wait()
                         delivery = Delivery(self._tape, work, run, executors, backward)
                 break
@@ -105,6 +105,14 @@ class Planned:
             decision.choice.has_run = True
         delivery.commit()
         return delivery
+
+    def _progress(self, work: Work, decisions: Sequence[Decision]) -> ContextManager[None]:
+        """Only a plan's first run has it. By the second, the user knows how long that takes."""
+        if all(decision.choice.has_run for decision in decisions):
+            return contextlib.nullcontext()
+        what = "running the first step of a plan" if work.graph.heads else "computing a value that the script reads"
+        stages = sum(len(decision.choice.program.stages) for decision in decisions)
+        return self._runtime.reporter.progress(lambda: f"{what}, in {stages} stage{'s' * (stages > 1)}")
 
     def _can_fly(self, work: Work, decisions: Sequence[Decision], backward: Backward) -> bool:
         """Whether the update may be queued before the run is known to be sound: it changes what a second try reads."""

@@ -17,6 +17,7 @@ from ..internals.interrupts import undoing
 from ..planning.plan import Plan
 
 logger = logging.getLogger("autofit")
+SLOW = "slow"  # the key of a notice that goes with the plans, since it tells of no departure from the script
 _SMALL_STACK = 512 << 10
 _PATIENCE, _BETWEEN_REPORTS = 2, 5  # seconds
 
@@ -41,6 +42,10 @@ class Reporter:
         self.plans: dict[str, Plan] = {}  # the latest of each net, for the summary
         self.fullest: Plan | None = None  # the plan with the highest peak
         self.is_exact = True
+        self._doing: list[Callable[[], str]] = []
+
+    def has_said(self, key: Hashable) -> bool:
+        return key in self._said
 
     def _is_new(self, key: Hashable) -> bool:
         is_new = key not in self._said
@@ -51,28 +56,36 @@ class Reporter:
         """A plan that merely recurs, as with changing lengths, is not told again."""
         self.fullest = plan if self.fullest is None or plan.peak > self.fullest.peak else self.fullest
         self.is_exact &= plan.is_exact
-        if not is_training and len(plan.sizes) == 1:
+        if not is_training and plan.is_plain:
             if plan.net not in self._trained and plan.peak >= self.plans.get(plan.net, plan).peak:
                 self.plans[plan.net] = plan
             return
         self._trained.update([plan.net] * is_training)
         where = device if is_training else f"{device}, evaluation"
         self.plans[plan.net if is_training else f"{plan.net}, evaluation"] = plan
-        if (
-            self._is_new((plan.net, where, plan.micro_batch * (len(plan.sizes) > 1), len(plan.sizes), plan.recompute))
-            or cause
-        ):
+        shape = plan.micro_batch * (len(plan.sizes) > 1), len(plan.sizes), plan.strategy, bool(plan.moved)
+        if self._is_new((plan.net, where, shape)) or cause:
             logger.info("autofit (%s, %s): %s%s", plan.net, where, plan.one_line(), f" ({cause})" if cause else "")
 
     @contextlib.contextmanager
     def progress(self, doing: Callable[[], str]) -> Iterator[None]:
-        """Says what is being done, every few seconds, once it has taken long."""
+        """Says what is being done, every few seconds, once it has taken long. The innermost speaks."""
+        is_outermost = not self._doing
+        self._doing.append(doing)
+        with undoing(
+            functools.partial(self._doing.remove, doing)
+        ), self._telling() if is_outermost else contextlib.nullcontext():
+            yield
+
+    @contextlib.contextmanager
+    def _telling(self) -> Iterator[None]:
         done, start = threading.Event(), time.monotonic()
 
         def tell() -> None:
             seconds = _PATIENCE
             while not done.wait(seconds):
-                logger.info("autofit: %s (%.0f s)", doing(), time.monotonic() - start)
+                for doing in self._doing[-1:]:
+                    logger.info("autofit: %s (%.0f s)", doing(), time.monotonic() - start)
                 seconds = _BETWEEN_REPORTS
 
         with undoing(done.set):
@@ -82,7 +95,11 @@ class Reporter:
             yield
 
     def warn(self, key: Hashable, message: str) -> None:
-        if self._is_new(key):
+        if not self._is_new(key):
+            return
+        if key == SLOW:
+            logger.info("autofit: %s", message)
+        else:
             warnings.warn(message, AutofitWarning, stacklevel=2)
 
     def verdicts(self, statuses: Mapping[str, Status]) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, Mapping, Sequence
 
 import mxnet as mx
-from mxnet.gluon import Parameter
+from mxnet.gluon import Parameter, Trainer
 from mxnet.optimizer import Updater
 
 from ..devices import recovery
@@ -60,6 +60,7 @@ class Runtime:
         self.claims = Claims()
         self.keeper = Keeper(tape, self.tracker, self.claims, self.replan)
         self.arrivals, tape.copy_of = Arrivals(self.tracker, self.keeper), self.keeper.copy_of
+        self._in_files: weakref.WeakKeyDictionary[Updater, int] = weakref.WeakKeyDictionary()  # bytes of state
         self._histories: dict[tuple[object, ...], History] = {}  # one for each kind of net, however many are made
 
     def replan(self, cause: str | None = None) -> None:
@@ -230,8 +231,8 @@ class Runtime:
 
         return replace(account.backend, measured_workspace=measured)
 
-    def offload_states(self, device: str) -> bool:
-        """Moves the optimizers' state from a CPU to a file. False if there is none to move, or no room for it."""
+    def movable_states(self, device: str) -> dict[Updater, Trainer]:
+        """Those on a CPU that can go to a file, if there is room for them."""
         account, persistent = self.tracker.account(device), self.tracker.persistent(device)
         found = {
             updater: trainer
@@ -241,8 +242,23 @@ class Runtime:
             and type(updater := optimizers.updater_on(trainer, account.ctx)) is Updater
             and not getattr(updater.optimizer, "_num_groups", 0)  # Horovod's, whose workers must group alike
         }
-        if not found or not 0 < persistent.optimizer <= self.claims.room_for(Spill(device)).free:
+        return found if found and 0 < persistent.optimizer <= self.claims.room_for(Spill(device)).free else {}
+
+    def bytes_away(self, device: str) -> tuple[int, int]:
+        """Of weights, gradients and optimizer state: all that are off the device, and those that an update needs."""
+        if self.keeper.serves(device):
+            return self.keeper.bytes_away(device)
+        ctx = self.tracker.account(device).ctx
+        updaters = (optimizers.updater_on(trainer, ctx) for trainer in self.tracker.trainers())
+        nbytes = sum(self._in_files.get(each, 0) for each in updaters if each is not None)
+        return nbytes, nbytes
+
+    def offload_states(self, device: str) -> bool:
+        """Moves the optimizers' state from a CPU to a file. False if there is none to move, or no room for it."""
+        if not (found := self.movable_states(device)):
             return False
+        persistent = self.tracker.persistent(device)
+        self._in_files.update(dict.fromkeys(found, persistent.optimizer // len(found)))
         with mx.autograd.pause():
             for updater, trainer in found.items():
                 self.claims.claim(spill := Spill(device), persistent.optimizer // len(found))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Callable, Iterable, Mapping, Sequence
 
 from ..graph.graph import Graph
@@ -64,6 +65,48 @@ def can_run_eagerly(keeper: Keeper, leaves: Sequence[Tensor], is_training: bool)
     return not any(each.storage in places.away or (is_training and _gradient_is_away(each)) for each in on_cards)
 
 
+def _tenants(holdings: Sequence[Holding], leaves: Mapping[Value, Tensor], devices: Sequence[str]) -> list[Tenant]:
+    of_param = collections.defaultdict(list)
+    for value, tensor in leaves.items():
+        if tensor.param is not None and tensor.rewritten is None and value.spec.device in devices:
+            of_param[tensor.param].append(value)
+    return [
+        Tenant(
+            each.nbytes,
+            each.nbytes * each.is_trained,
+            frozenset(() if each.is_state else of_param[each.param]),
+            each.is_state,
+        )
+        for each in holdings
+    ]
+
+
+def apart_from_tenants(
+    keeper: Keeper, graph: Graph, leaves: Mapping[Value, Tensor], devices: Sequence[str], budget: Budget
+) -> tuple[Graph, Budget, list[Tenant]]:
+    """Of the first card: the graph with all on it that can come, the budget with none of that, and what it is."""
+    holdings, here = keeper.holdings(devices[0]), budget.persistent
+    tenants = _tenants(holdings, leaves, devices)
+    states = sum(keeper.bytes_here(devices[0], each) for each in holdings if each.is_state)
+    weights, gradients = (
+        sum(
+            each.nbytes // len(each.arrays)
+            for each in holdings
+            if not each.is_state and len(each.arrays) > at and not places.is_away(each.arrays[at])
+        )
+        for at in (0, 1)
+    )
+    others = min(here.other_nets, max(0, weights - here.parameters) + max(0, gradients - here.gradients))
+    persistent = here._replace(
+        parameters=max(0, here.parameters - weights),
+        gradients=max(0, here.gradients - gradients),
+        optimizer=max(0, here.optimizer - states),
+        other_nets=here.other_nets - others,
+    )
+    movable = {value for tenant in tenants for value in tenant.leaves}
+    return graph.residing(away_among(leaves) - movable), budget._replace(persistent=persistent), tenants
+
+
 def settle(
     keeper: Keeper,
     graph: Graph,
@@ -82,18 +125,8 @@ def settle(
         return False
     for device in devices:
         keeper.crowd(device)
-    budget, holdings, of_param = budget_of(), keeper.holdings(devices[0]), {}  # type: ignore[var-annotated]
-    for value, tensor in leaves.items():
-        if tensor.param is not None and tensor.rewritten is None and value.spec.device in devices:
-            of_param.setdefault(tensor.param, []).append(value)
-
-    def leaves_of(holding: Holding) -> list[Value]:
-        return [] if holding.is_state else of_param.get(holding.param, [])
-
-    tenants = [
-        Tenant(each.nbytes, each.nbytes * each.is_trained, frozenset(leaves_of(each)), each.is_state)
-        for each in holdings
-    ]
+    budget, holdings = budget_of(), keeper.holdings(devices[0])
+    tenants = _tenants(holdings, leaves, devices)
     here = sum(keeper.bytes_here(devices[0], each) for each in holdings)
     spare = budget._replace(total=budget.total + here).room - budget.unforeseen
     least = max(keeper.reserved.get(devices[0], 0), int(_GROWTH * max(0, budget.room)) * must_grow)
