@@ -11,6 +11,7 @@ import itertools
 import json
 import math
 import re
+import sys
 import warnings
 from typing import TYPE_CHECKING, Any, Sequence
 
@@ -149,7 +150,7 @@ def _comparison(labels: Sequence[str], estimates: Sequence[Estimate], sizes: Seq
     return tabulate(rows, headers, colalign=["left", *["right"] * (len(headers) - 1)])
 
 
-def run(args: argparse.Namespace) -> int:
+def _report(args: argparse.Namespace) -> str:
     limit = None if args.memory_limit is None else parse_size(args.memory_limit)
     if args.label and not args.loss:
         raise UsageError("--label goes with --loss: give the loss that reads it, such as L2Loss.")
@@ -178,5 +179,28 @@ def run(args: argparse.Namespace) -> int:
         from ..estimating.plot import plot
 
         plot(dict(zip(labels, estimates)), args.plot, sizes, limit)
+    return text
+
+
+def _report_unless_it_crashes(args: argparse.Namespace) -> str | None:
+    from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+    from multiprocessing import get_context
+
+    if "mxnet" in sys.modules:  # a fork would lose its threads and its cards
+        return _report(args)
+    with contextlib.suppress(BrokenProcessPool), ProcessPoolExecutor(1, get_context("fork")) as pool:
+        return pool.submit(_report, args).result()
+    return None
+
+
+def run(args: argparse.Namespace) -> int:
+    if (text := _report_unless_it_crashes(args)) is None and args.method is None:
+        print("autofit: MXNet crashed in a trial run, so this estimate is from shapes alone.", file=sys.stderr)
+        args.method = "shapes"
+        text = _report_unless_it_crashes(args)
+    if text is None and args.method == "measured":
+        raise AutofitError(f"MXNet crashed in a trial run of {args.model}. Use --method shapes, which runs nothing.")
+    if text is None:
+        raise AutofitError(f"MXNet crashed while {args.model} was being built. Check that plain Gluon can build it.")
     print(text)
     return 0

@@ -94,7 +94,8 @@ class Node:
     def label(self) -> str:
         """For the user."""
         name = self.op.attrs.get("of") or _PUBLIC_NAMES.get(self.op.name) or _PRIVATE_AFFIXES.sub("", self.op.name)
-        return f"{name} in {self.block}" if self.block else name
+        block = self.block.partition("__")[0]  # a symbol without a name of its own is named after its operator
+        return f"{name} in {block}" if block else name
 
     def on(self, inputs: Sequence[Value], specs: Sequence[Spec] | None = None, op: Operator | None = None) -> Node:
         """A node like this one, with outputs of its own."""

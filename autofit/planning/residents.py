@@ -79,6 +79,8 @@ def share_card(
     for room in sorted(each for each in rooms if each >= min(least, spare)):
         staying = _staying(tenants, order, spare - room)
         room = spare - sum(tenants[at].nbytes for at in staying)
+        if tries and math.isinf(tries[-1].seconds) and room < min(spare, tries[-1].program.need):
+            continue  # a search that finds nothing is the longest
         if tries and room < _SLACK * tries[-1].room and (room < spare or room == tries[-1].room):
             continue
         leaving = [tenant for at, tenant in enumerate(tenants) if at not in staying]

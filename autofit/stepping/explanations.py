@@ -146,11 +146,14 @@ def nothing_fits(least: Solution, given: Budget, batch: int, other_remedies: str
         )
     is_one_row = batch == 1 or (max(sizes_of(program, batch, ())) == 1 and len(program.stages) <= 2)
     what = "A batch of one" if is_one_row else f"The batch of {batch}"
+    state = budget.persistent.update if least.away and not program.config.backend.gpu else 0
+    less_state = ", or an optimizer with less state" * (state > program.need and budget.total - state <= given.total)
+    update = f"or one parameter's optimizer state {size(state)} during its update, " * (state > program.need)
     away = f", with {size(least.away)} more offloaded" * bool(least.away)
     return DoesNotFitError(
-        f"{what} does not fit: it needs {size(budget.total)} (one pass {size(program.need)}, {_persistent(budget)}, "
+        f"{what} does not fit: it needs {size(budget.total)} (one pass {size(program.need)}, {update}{_persistent(budget)}, "
         f"and a margin){away}, and the budget is {size(given.total)}.{_cause(program)} {remedy}, or use smaller inputs "
-        f"or a smaller net.{other_remedies}"
+        f"or a smaller net{less_state}.{other_remedies}"
     )
 
 

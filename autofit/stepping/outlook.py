@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Sequence
+from typing import Iterator, Sequence
 
 from ..execution import workspaces
 from ..graph.graph import Graph
@@ -98,9 +98,9 @@ class Outlook:
         program = Planner(graph, assign_rows(graph), request).choose()
         return Solution(program, graph, request, budget, away, away)
 
-    def _sharing_the_card(self, limit: int) -> Solution:
+    def _sharing_the_card(self, limit: int, least_need: int) -> Solution:
         tenants = self.tenants
-        sharing = share_card(self.graph, tenants, max(1, self._budget(limit, ()).allowed), 0, self._request)
+        sharing = share_card(self.graph, tenants, max(1, self._budget(limit, ()).allowed), least_need, self._request)
         leaving = [each for at, each in enumerate(tenants) if at not in sharing.staying]
         budget = self._budget(limit, [tenants[at] for at in sharing.staying])
         away, updated = sum(each.nbytes for each in leaving), sum(each.updated for each in leaving)
@@ -110,17 +110,22 @@ class Outlook:
         """From a file, each parameter's state comes back whole."""
         return not self.backend.gpu and solution.away > 0 and solution.budget.persistent.update >= solution.budget.room
 
-    def solve(self, limit: int) -> Solution:
-        """As a Trainer would, if the step does not run as written. If nothing fits, the leanest."""
+    def solve(self, limit: int, least_need: int = 0) -> Solution:
+        """As a Trainer would, if the step does not run as written. If nothing fits, the leanest.
+
+        `least_need` spares the searches in less room than that, which would find nothing.
+        """
         budget = self._budget(limit, self.tenants)
-        found = self._in_place(budget) if budget.room > 0 or not self.tenants else None
+        found = self._in_place(budget) if budget.free > least_need or not self.tenants else None
         if found is None or (self.tenants and not found.fits):
             state = sum(each.nbytes for each in self.tenants)
             found = (
-                self._sharing_the_card(limit) if self.backend.gpu else self._in_place(self._budget(limit, ()), state)
+                self._sharing_the_card(limit, least_need)
+                if self.backend.gpu
+                else self._in_place(self._budget(limit, ()), state)
             )
         elif self.tenants and is_worth_moving(found.program, found.graph, budget.persistent.total, budget.allowed):
-            found = self._sharing_the_card(limit)
+            found = self._sharing_the_card(limit, least_need)
         return found._replace(program=upgraded(found.program, found.request))
 
     def works(self, solution: Solution) -> bool:
@@ -132,8 +137,9 @@ class Outlook:
         It does not fit if no limit works, since an array is too large for MXNet.
         """
         bare = self._budget(0, ())
-        limit = _in_mebibytes(max(above + 1, bare.enough_for(0 if is_impossible(need) else need)))
-        while not self.works(found := self.solve(limit)) and not is_impossible(found.program.need):
+        need *= not is_impossible(need)
+        limit = _in_mebibytes(max(above + 1, bare.enough_for(need)))
+        while not self.works(found := self.solve(limit, need)) and not is_impossible(found.program.need):
             need = max(found.program.need, found.budget.persistent.update * self._lacks_room_to_update(found))
             limit = _in_mebibytes(max(_LEAST_RISE * limit, bare.enough_for(need + bare.unforeseen)))
         return found
@@ -165,16 +171,17 @@ class Outlook:
         plan = plan_of(solution, explanations.reason(solution, is_fixed, is_asked))
         return replace(plan, sizes=sizes_of(solution.program, rows, [rows]))
 
-    def curve(self, rows: int, points: int) -> list[Plan]:
+    def curve(self, rows: int, points: int) -> Iterator[Plan]:
         """From the least limit that works to the ample one, in equal ratios. Empty if none works."""
         if not self.works(least := self.least()):
-            return []
+            return
         low, high = least.budget.total, self.ample
         limits = {_in_mebibytes(low * (high / low) ** (at / (points - 1))) for at in range(1, points - 1)} | {high}
-        plans = [self.untouched(low, rows) or self.describe(least, rows)]
-        for limit in sorted(each for each in limits if each > low and high > low):
-            if (plan := self.untouched(limit, rows)) is not None:
-                return plans if plans[-1].is_untouched else [*plans, plan]
-            if self.works(found := self.solve(limit)):
-                plans.append(self.describe(found, rows))
-        return plans
+        yield (plan := self.untouched(low, rows) or self.describe(least, rows))
+        for limit in sorted(each for each in limits if low < each <= high):
+            if plan.is_untouched:
+                return
+            if (untouched := self.untouched(limit, rows)) is not None:
+                yield (plan := untouched)
+            elif self.works(found := self.solve(limit, least.program.need)):
+                yield (plan := self.describe(found, rows))

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple, Sequence
 
 from ..errors import DoesNotFitError
+from ..internals.storage import without_collecting
 from ..planning.plan import Plan
 from ..splitting.assignment import assign_rows
 from ..tracing.tape import Tensor
@@ -38,8 +39,10 @@ def _prospect(
     names = " and ".join(dict.fromkeys(invocations[number].name or "the model" for number in numbers))
     device, outlook = chooser.outlook(work, group)
     outlook, plan = replace(outlook, as_written=needs.get(device)), untouched.get(device)
-    with reporter.progress(lambda: f"planning {names} under other limits"):
-        curve = outlook.curve(batches[numbers[0]], _POINTS)
+    curve: list[Plan] = []
+    with reporter.progress(lambda: f"planning {names} under limit {len(curve) + 1} of {_POINTS}"), without_collecting():
+        for each in outlook.curve(batches[numbers[0]], _POINTS):
+            curve.append(each)
     try:
         if plan is None:
             _, decisions = chooser.decisions(work)

@@ -17,8 +17,19 @@ from ..batchnorm.training import failure
 from .measuring import run
 from .programs import PROGRAMS
 
+MOST_MISPREDICTED = 0.25
 HEADERS = (
-    *("Program", "Plain, ms", "Share", "Room, MiB", "Step over plain", "Target", "Card busy", "Over its lanes"),
+    *(
+        "Program",
+        "Plain, ms",
+        "Share",
+        "Room, MiB",
+        "Step over plain",
+        "Expected",
+        "Target",
+        "Card busy",
+        "Over its lanes",
+    ),
     *("Allocations a step", "Refused", "First step adds, s", "By hand", "Faults"),
 )
 
@@ -26,6 +37,7 @@ HEADERS = (
 def faults(fitted, ratio, over_lanes, case):
     found = {
         "target missed": ratio > (case.target or math.inf) or over_lanes > (case.lane_target or math.inf),
+        "mispredicted": abs(fitted.expected / ratio - 1) > MOST_MISPREDICTED,
         "allocation refused": fitted.refusals,
     }
     return ", ".join(fault for fault, is_found in found.items() if is_found)
@@ -41,6 +53,7 @@ def under_autofit(program, case, plain):
     over_lanes = steady.seconds / max(steady.busy_seconds, steady.transfer_seconds)
     return {
         "Step over plain": f"{ratio:.2f}",
+        "Expected": f"{fitted.expected:.2f}",
         "Card busy": f"{steady.busy_seconds / steady.seconds:.0%}",
         "Over its lanes": f"{over_lanes:.2f}",
         "Allocations a step": steady.allocations,

@@ -6,7 +6,7 @@ fitted = run(PROGRAMS["word_model"], steps=3, room=plain.need / 2, is_fitted=Tru
 
 import statistics
 import time
-from typing import NamedTuple, Sequence
+from typing import NamedTuple, Optional, Sequence
 
 import mxnet as mx
 
@@ -34,6 +34,7 @@ class Run(NamedTuple):
     need: int  # the driver's peak in bytes, less what no plan can save
     refusals: int
     pinned: int  # bytes that plans keep on the host
+    expected: Optional[float]  # the plan's slowdown
 
     @property
     def steady(self):
@@ -61,7 +62,8 @@ def _train(program, loop, count, is_fitted):
         steps = [_measured(step) for _ in range(count)]
     figures = card.read()
     pinned = session.running().runtime.spill(str(mx.gpu())).nbytes if is_fitted else 0
-    return Run(steps, figures.peak - card.FIXED_MIB * MIB, figures.refusals, pinned)
+    expected = session.running().fittings()[0].plan.slowdown if is_fitted else None
+    return Run(steps, figures.peak - card.FIXED_MIB * MIB, figures.refusals, pinned, expected)
 
 
 def run(program, steps, room=LARGE_ROOM, is_fitted=False, loop=loops.usual):

@@ -1,6 +1,7 @@
 """autofit outside its checkout, and where MXNet is missing."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -37,8 +38,10 @@ def test_installed_elsewhere_it_trains(source, tmp_path):
         (package,) = tmp_path.glob("clone/dist/*.whl")
     installed = python("-m", "pip", "install", "--no-deps", "--target", site, package, cwd=tmp_path)
     assert installed.returncode == 0, installed.stderr
+    assert [path.name.partition("-")[0] for path in site.glob("*.dist-info")] == ["mxnet_autofit"]
     (tmp_path / "train.py").write_text(TRAIN)
-    for args in (("train.py", site), (site / "bin/autofit", "--version")):
+    (tmp_path / "readme.py").write_text(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1])
+    for args in (("train.py", site), ("readme.py",), (site / "bin/autofit", "--version")):
         done = python(*args, cwd=tmp_path, PYTHONPATH=str(site))
         assert done.returncode == 0, done.stderr
     assert {path.relative_to(site) for path in site.glob("autofit/**/*.py")} == {
