@@ -58,7 +58,7 @@ class Rehearsal:
 
     def before_read(self, tensors: Sequence[Tensor]) -> None:
         """A script that trains may first call its net once, for its shapes or its anchors."""
-        calls = calls_behind(tensors, lambda each: each.data is None)
+        calls = calls_behind(tensors, lambda each: not each.is_leaf)
         nets = {call.entry[0] for call in calls if call.entry and not call.entry[0].is_bare}
         has_weights = any(tensor.param is not None for call in calls for tensor in call.inputs)
         if thread.blocks or not (nets and has_weights) or any(call.recording for call in calls):

@@ -54,7 +54,7 @@ class Plan:
     @property
     def is_untouched(self) -> bool:
         """Whether the step runs as the script wrote it."""
-        return not self.stages
+        return not self.stages and not self.offloaded
 
     @property
     def is_plain(self) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Sequence
 
 from ..graph.graph import Graph
+from ..graph.memory import Backend
 from ..graph.nodes import Node
 from ..graph.operators.own import COEFFICIENTS, STATISTICS
 from ..planning import costs
@@ -20,6 +21,7 @@ from ..planning.scheduling import charges_of
 from ..sizes import format_size
 from .budget import Budget
 
+NOTABLY_SLOW = 2  # times plain Gluon's step
 _FEW_GROUPS = 12
 _CUTS = {"strips": "has_halos", "stretches of time": "is_a_scan", "columns": "is_by_columns"}
 
@@ -45,10 +47,16 @@ class Solution(NamedTuple):
 
     @property
     def slowdown(self) -> float:
-        backend, trains = self.program.config.backend, bool(self.graph.heads)
-        update = costs.of_adding(self.budget.persistent.trained + self.away, backend) * trains
-        moving = costs.of_moving(self.updated * (1 if backend.gpu else 2), backend) * trains
-        return max(1.0, (self.seconds + max(update, moving)) / (costs.of_plain_gluon(self.graph, backend) + update))
+        backend = self.program.config.backend
+        plain = costs.of_plain_gluon(self.graph, backend)
+        return slowdown(self.seconds, plain, backend, self.budget, self.away, self.updated * bool(self.graph.heads))
+
+
+def slowdown(seconds: float, plain: float, backend: Backend, budget: Budget, away: int, updated: int) -> float:
+    """From the seconds of forward and backward. A card updates beside its transfers, which go both ways at once."""
+    update = costs.of_adding(budget.persistent.trained + away, backend)
+    moving = costs.of_moving(updated * (1 if backend.gpu else 2), backend)
+    return max(1.0, (seconds + max(update, moving)) / (plain + update))
 
 
 def sizes_of(program: Program, batch: int, other_batches: Sequence[int]) -> tuple[int, ...]:

@@ -10,6 +10,7 @@ import collections
 import functools
 import threading
 import weakref
+from dataclasses import replace
 from typing import Callable, Hashable, Mapping, NamedTuple, Sequence
 
 import mxnet as mx
@@ -27,6 +28,7 @@ from ..internals import casts, in_place, invoking, native
 from ..internals.arrays import computing_device, reshaped
 from ..internals.graphs import keeping_modes
 from ..internals.interrupts import undoing
+from ..planning import costs
 from ..planning.plan import Plan
 from ..planning.pooling import pooled_bytes
 from ..planning.program import MOST_ELEMENTS
@@ -39,6 +41,8 @@ from ..tracing.templates import Template
 from ..tracing.writes import protect
 from . import explanations, settling
 from .decisions import Decision
+from .describing import NOTABLY_SLOW, slowdown
+from .reporting import SLOW
 from .rollback import saved_statistics
 from .runtime import Runtime
 
@@ -263,23 +267,29 @@ class Eager:
             if decision is None:
                 return None
             decisions[device] = decision
+        described = {device: self._plan(graph, each, is_training) for device, each in decisions.items()}
         plans: dict[Invocation, tuple[str, Plan]] = {}
         for value, entry in graph.entries.items():
             if (decision := decisions.get(computing_device(value.spec.device))) is None:
                 continue
             for number in entry.nets:
-                invocation, peak = snapshot.invocations[number], decision.budget.taken + decision.need.total
-                plan = Plan(
-                    (batches.get(number, 1),),
-                    False,
-                    peak,
-                    decision.budget.total,
-                    explanations.FITS,
-                    invocation.name,
-                )
+                invocation = snapshot.invocations[number]
+                plan = replace(described[decision.device], sizes=(batches.get(number, 1),), net=invocation.name)
                 plans.setdefault(invocation, (decision.device, plan))
         kinds = collections.Counter(call.kind for call in calls)
         return Forecast(list(decisions.values()), [plans.get(each) for each in _invocations(calls)], is_training, kinds)
+
+    def _plan(self, graph: Graph, decision: Decision, is_training: bool) -> Plan:
+        """For no net and no batch yet. A step that runs as written may still have its optimizer's state away."""
+        budget, backend = decision.budget, self._runtime.tracker.account(decision.device).backend
+        plan = Plan((1,), False, budget.taken + decision.need.total, budget.total, explanations.FITS)
+        away, updated = self._runtime.bytes_away(decision.device) if is_training else (0, 0)
+        if not updated:
+            return plan
+        plain = costs.of_plain_gluon(graph.on_devices({decision.device}), backend)
+        times = slowdown(plain, plain, backend, budget, away, updated)
+        reason = plan.reason + explanations.residence(away, backend)
+        return replace(plan, reason=reason, slowdown=times, moved=2 * updated, offloaded=away)
 
     def _is_wrong_on_mkldnn(self, graph: Graph) -> bool:
         """Whether MXNet's own backward pass may be, which a plan's is not. The user is told once."""
@@ -365,6 +375,15 @@ class Eager:
         for invocation, found in zip(_invocations(calls), forecast.plans):
             if found is not None:
                 self._runtime.publish(invocation, found[1], found[0], forecast.is_training, quietly)
+                if found[1].slowdown > NOTABLY_SLOW and not quietly:
+                    self._tell_of_slowness(
+                        found[1], next(each for each in forecast.decisions if each.device == found[0])
+                    )
+
+    def _tell_of_slowness(self, plan: Plan, decision: Decision) -> None:
+        budget, backend = decision.budget, self._runtime.tracker.account(decision.device).backend
+        ending = budget.enough_for(decision.need.total + plan.offloaded)
+        self._runtime.reporter.warn(SLOW, explanations.is_slow(plan, backend, ending, budget.capacity))
 
     def _run(self, calls: Sequence[Call]) -> bool:
         """False if an allocation has failed at once, and all has been rolled back. Most failures show at a wait."""

@@ -9,6 +9,7 @@ from typing import Any, Sequence
 from ..devices.host import Outside
 from ..errors import DoesNotFitError, OutOfMemoryError, SplitError
 from ..graph.graph import Graph
+from ..graph.memory import Backend
 from ..graph.operators.own import BACKWARD_TRAINS, MOMENTS
 from ..history import notes
 from ..history.store import cache_folder
@@ -65,6 +66,11 @@ def _why_not_whole(solution: Solution) -> str:
     return "this is expected to be faster than the whole batch in so little room"
 
 
+def residence(away: int, backend: Backend) -> str:
+    on_a_card = f"; {size(away)} of weights, gradients and optimizer state reside on the host"
+    return (on_a_card if backend.gpu else "; the optimizer's state is offloaded") * bool(away)
+
+
 def reason(solution: Solution, fixed: bool, asked: bool, has_failed: bool = False, has_died: bool = False) -> str:
     program = solution.program
     if fixed:
@@ -79,10 +85,7 @@ def reason(solution: Solution, fixed: bool, asked: bool, has_failed: bool = Fals
         text += (
             f"; {name} runs layer by layer, on the whole {'batch' if name == 'BatchNorm' else 'sample'}'s statistics"
         )
-    if solution.away and program.config.backend.gpu:
-        text += f"; {size(solution.away)} of weights, gradients and optimizer state reside on the host"
-    elif solution.away:
-        text += "; the optimizer's state is offloaded"
+    text += residence(solution.away, program.config.backend)
     return text + f"; an earlier process died at a larger size (delete {cache_folder()} to forget that)" * has_died
 
 
@@ -139,7 +142,7 @@ def nothing_fits(least: Solution, given: Budget, batch: int, other_remedies: str
     if is_impossible(program.need):
         return _cannot_be_indexed(program)
     remedy = _give(budget.total, given.capacity)
-    if (fixed := budget.persistent.trained + budget.inputs) >= given.total and not least.away:
+    if (fixed := budget.persistent.trained + budget.inputs) >= given.total:
         return DoesNotFitError(
             f"No micro-batch can help: what does not depend on it takes {size(fixed)} or more ({_persistent(budget)}), "
             f"and the budget is {size(given.total)}. {remedy}, or use a smaller net or fewer trained parameters."
@@ -148,12 +151,13 @@ def nothing_fits(least: Solution, given: Budget, batch: int, other_remedies: str
     what = "A batch of one" if is_one_row else f"The batch of {batch}"
     state = budget.persistent.update if least.away and not program.config.backend.gpu else 0
     less_state = ", or an optimizer with less state" * (state > program.need and budget.total - state <= given.total)
-    update = f"or one parameter's optimizer state {size(state)} during its update, " * (state > program.need)
+    state *= state > program.need
+    update = f"or one parameter's optimizer state {size(state)} during its update, " * bool(state)
     away = f", with {size(least.away)} more offloaded" * bool(least.away)
     return DoesNotFitError(
-        f"{what} does not fit: it needs {size(budget.total)} (one pass {size(program.need)}, {update}{_persistent(budget)}, "
-        f"and a margin){away}, and the budget is {size(given.total)}.{_cause(program)} {remedy}, or use smaller inputs "
-        f"or a smaller net{less_state}.{other_remedies}"
+        f"{what} does not fit: it needs {size(budget.total)} (one pass {size(program.need)}, {update}"
+        f"{_persistent(budget)}, and a margin){away}, and the budget is {size(given.total)}.{_cause(program)} "
+        f"{remedy}, or use smaller inputs or a smaller net{less_state}.{other_remedies}"
     )
 
 
@@ -223,19 +227,20 @@ def other_remedy(options: Options, graph: Graph) -> str:
     return ""
 
 
-def is_slow(plan: Plan, solution: Solution, ending: int | None, capacity: int, for_batchnorm: bool) -> str:
+def is_slow(
+    plan: Plan, backend: Backend, ending: int | None, capacity: int, is_fixed: bool = False, for_batchnorm: bool = False
+) -> str:
     """`ending` is a limit at which it would take at most twice as long."""
-    is_fixed = bool(solution.request.micro_batches)
     bound = f"with this {_name('micro_batch')}" if is_fixed else "in this budget"
     opening = f"To keep BatchNorm exact {bound}" if for_batchnorm else bound[0].upper() + bound[1:]
-    outside = "host" if solution.program.config.backend.gpu else "disk"
+    outside = "host" if backend.gpu else "disk"
     moving = f", and moves {size(plan.moved)} to and from the {outside}" * bool(plan.moved)
     text = (
         f"{opening}, a step is expected to take {plan.slowdown:.1f} times as long as with "
         f"{'the whole batch' if is_fixed else 'enough memory'}{moving}."
     )
     if ending is not None:
-        limit = option("memory_limit", f"{ending // MIB}MiB")
+        limit = option("memory_limit", f"{-(-ending // MIB)}MiB")
         where = limit if ending <= capacity else f"a device that can give {size(ending)}"
         text += f" With {where} it would take at most twice as long."
     fast = f" {option('batchnorm', 'per_micro_batch')} is the fast way out, and changes the gradient."

@@ -25,11 +25,11 @@ from ..splitting.assignment import assign_rows
 from ..splitting.rewrites import simplified
 from . import explanations
 from .budget import Budget
-from .describing import Solution, plan_of, sizes_of
+from .describing import NOTABLY_SLOW, Solution, plan_of, sizes_of
 
-NOTABLY_SLOW = 2  # times plain Gluon's step
 _BOUNDLESS = 1 << 62
 _LEAST_RISE = 1.02  # from one limit that is tried for the least to the next
+_NEARLY_THE_LEAST = 1.08  # between the limit that is named and one that does not work
 _NEAR_ENOUGH = 1.2  # between a limit that is slow and one that is not
 
 
@@ -137,11 +137,21 @@ class Outlook:
         It does not fit if no limit works, since an array is too large for MXNet.
         """
         bare = self._budget(0, ())
-        need *= not is_impossible(need)
-        limit = _in_mebibytes(max(above + 1, bare.enough_for(need)))
-        while not self.works(found := self.solve(limit, need)) and not is_impossible(found.program.need):
+        low = max(above, bare.taken + bare.fixed_margin)
+        limit = _in_mebibytes(max(above + 1, bare.enough_for(need * (not is_impossible(need)))))
+        while not self.works(found := self.solve(limit, limit)):
+            if is_impossible(found.program.need):
+                return found
             need = max(found.program.need, found.budget.persistent.update * self._lacks_room_to_update(found))
-            limit = _in_mebibytes(max(_LEAST_RISE * limit, bare.enough_for(need + bare.unforeseen)))
+            low, limit = limit, _in_mebibytes(max(_LEAST_RISE * limit, bare.enough_for(need + bare.unforeseen)))
+        # In far too little room the planner may miss its leanest plans, so the need that it gave may be too high.
+        lower = _in_mebibytes(limit / _NEARLY_THE_LEAST)
+        while low < lower < limit:
+            if self.works(other := self.solve(lower, lower)):
+                found, limit = other, lower
+            else:
+                low = lower
+            lower = _in_mebibytes(min(math.sqrt(low * limit), limit / _NEARLY_THE_LEAST))
         return found
 
     @cached_property

@@ -249,7 +249,9 @@ class Runtime:
         if self.keeper.serves(device):
             return self.keeper.bytes_away(device)
         ctx = self.tracker.account(device).ctx
-        updaters = (optimizers.updater_on(trainer, ctx) for trainer in self.tracker.trainers())
+        updaters = (
+            optimizers.updater_on(trainer, ctx) for trainer in (self.tracker.trainers() if self._in_files else ())
+        )
         nbytes = sum(self._in_files.get(each, 0) for each in updaters if each is not None)
         return nbytes, nbytes
 

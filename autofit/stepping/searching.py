@@ -26,8 +26,8 @@ from ..tracing.snapshots import Snapshot
 from . import explanations, settling
 from .budget import Budget
 from .decisions import CompiledPlan
-from .describing import Solution, plan_of, sizes_of
-from .outlook import NOTABLY_SLOW, Outlook
+from .describing import NOTABLY_SLOW, Solution, plan_of, sizes_of
+from .outlook import Outlook
 from .reporting import SLOW
 from .runtime import Runtime
 
@@ -238,4 +238,9 @@ class Search:
         if plan.slowdown > NOTABLY_SLOW and not plan.is_plain and not reporter.has_said(key):
             with reporter.progress(lambda: "looking for a limit at which a step is fast"), without_collecting():
                 ending = None if self.fixed else self._outlook().fast_enough(budget.total)
-            yield key, explanations.is_slow(plan, solution, ending, budget.capacity, for_batchnorm)
+            yield (
+                key,
+                explanations.is_slow(
+                    plan, self._account.backend, ending, budget.capacity, bool(self.fixed), for_batchnorm
+                ),
+            )

@@ -99,6 +99,12 @@ def heavy_weights(is_frozen=False):
     return train(ready(lambda: net), numbers(8, 512), labels(10, 8), "adam")
 
 
+def wide_and_heavy():
+    """One picture that cannot be cut, before weights whose optimizer state takes less than it."""
+    net = ready(lambda: stack(uncuttable(), nn.Dense(512), heavy()))
+    return train(net, numbers(1, 3, 384, 384), labels(10, 1), "adam")
+
+
 def one_heavy_layer(optimizer):
     """Its state cannot be offloaded, since an update needs all of it at once."""
     return train(ready(lambda: nn.Dense(2048, in_units=2048)), numbers(8, 2048), labels(10, 8), optimizer)
@@ -137,8 +143,24 @@ class TestMoreMemory:
     @pytest.mark.parametrize("run", [on_cpu, on_card])
     def test_one_row_that_cannot_fit_is_named_with_a_limit_that_holds_it(self, run):
         refusal = run(one_huge_picture, memory_limit="16MiB").refusal
-        assert re.search(r"A batch of one does not fit.* (Pooling_v1|Convolution) in \w+, 8 MiB", refusal)
+        assert re.search(r"A batch of one does not fit.* (Pooling_v1|Convolution) in \w+ takes \d+", refusal)
         assert_works(run(one_huge_picture, memory_limit=offered_limit(refusal)), offered_limit(refusal))
+
+    @pytest.mark.parametrize(
+        ("run", "script", "limit"),
+        [
+            (on_cpu, functools.partial(pictures, 64, 96), "2MiB"),
+            (on_cpu, wide_and_heavy, "40MiB"),
+            (on_card, live_batchnorm, "6MiB"),
+            (on_card, wide_and_heavy, "12MiB"),
+        ],
+        ids=["no room at all", "state in a file", "BatchNorm on a card", "weights on the host"],
+    )
+    def test_the_limit_that_is_named_is_the_least_that_works(self, run, script, limit):
+        offered = offered_limit(run(script, memory_limit=limit).refusal)
+        followed = run(script, memory_limit=offered)
+        assert not followed.refusal and "exceeded" not in followed.warnings
+        assert run(script, memory_limit=int(0.9 * offered) - MIB).refusal
 
     def test_smaller_inputs(self):
         assert "use smaller inputs" in on_cpu(one_huge_picture, memory_limit="16MiB").refusal
@@ -146,7 +168,10 @@ class TestMoreMemory:
 
     @pytest.mark.parametrize(
         ("script", "culprit"),
-        [(a_heavy_teacher, "the weights of nets that are not trained 32"), (predicting_one_huge_picture, "18 MiB")],
+        [
+            (a_heavy_teacher, "the weights of nets that are not trained 32"),
+            (predicting_one_huge_picture, "At the pass's peak"),
+        ],
     )
     def test_an_exceeded_limit_is_one_warning_with_a_limit_that_holds(self, script, culprit):
         first = on_cpu(script, memory_limit="16MiB")
@@ -182,8 +207,8 @@ class TestMoreMemory:
 class TestWeightsThatExceedTheLimit:
     def test_a_raised_limit(self):
         refusal = on_cpu(heavy_weights, memory_limit="30MiB").refusal
-        assert re.search("No micro-batch can help.*parameters 16.*Raise memory_limit", refusal)
-        limit = parse_size(re.search(r"takes (.+?) \(", refusal)[1]) + 4 * MIB
+        assert re.search("No micro-batch can help.*parameters 16", refusal)
+        limit = offered_limit(refusal)
         assert_works(on_cpu(heavy_weights, memory_limit=limit), limit)
 
     def test_fewer_trained_parameters(self):

@@ -3,6 +3,7 @@
 import http.server
 import json
 import os
+import subprocess
 import sys
 import threading
 
@@ -246,3 +247,29 @@ def test_a_function_that_turns_on_the_numpy_interface(reports):
     finally:
         mx.npx.reset_np()
     assert [each["peak_bytes"] for each in found["batches"]] == [each["peak_bytes"] for each in classic["batches"]]
+
+
+CRASHING = """
+import os, signal
+import mxnet as mx
+
+class Crashing(mx.gluon.nn.Dense):
+    def forward(self, x):
+        if type(x) is mx.nd.NDArray and x.shape[0] == 3:
+            os.kill(os.getpid(), signal.SIGSEGV)
+        return super().forward(x)
+
+def build():
+    return Crashing(4)
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "told"), [((), 0, "from shapes alone"), (("--method", "measured"), 1, "Use --method shapes")]
+)
+def test_a_trial_that_crashes(flags, status, told, tmp_path):
+    (tmp_path / "crashing.py").write_text(CRASHING)
+    command = [sys.executable, "-m", "autofit", "estimate", "crashing:build", "--shape", "1,8", *flags]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)
+    assert done.returncode == status and told in done.stderr.splitlines()[-1]
+    assert ("Training, from shapes" in done.stdout) == (status == 0)
