@@ -72,7 +72,8 @@ def test_a_refusal_gives_a_limit_that_does():
 def test_the_optimizers_state_is_offloaded_where_weights_are_the_bulk():
     net = nets.stack(*(nn.Dense(1024, in_units=1024) for _ in range(16)))
     plan = autofit.estimate(net, (1, 1024), optimizer="adam", method="shapes", ctx=mx.gpu()).plan(8, "200MiB")
-    assert "optimizer's state is offloaded" in plan.reason and plan.moved == 2 * plan.offloaded >= 128 << 20
+    assert "optimizer state reside on the host" in plan.reason and plan.peak <= plan.budget
+    assert plan.moved == 2 * plan.offloaded and (256 - 200) << 20 < plan.offloaded < 128 << 20  # as much stays as fits
 
 
 def test_inference_and_recomputation_that_is_asked_for():
