@@ -130,7 +130,7 @@ def _groups(program: Program) -> list[_Group]:
 
 def _where(nodes: Sequence[Node], net: str) -> str:
     """Without the net's own name, which all its layers begin with."""
-    names = [re.sub(f"^{re.escape(net)}_|_fwd$|__.*", "", node.block) for node in nodes if node.block]
+    names = [re.sub(f"^{re.escape(net)}_(?!fwd$|_)|_fwd$|__.*", "", node.block) for node in nodes if node.block]
     names = names or [node.label for node in nodes]
     return names[0] if names[0] == names[-1] else f"{names[0]} to {names[-1]}"
 
