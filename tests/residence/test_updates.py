@@ -158,6 +158,7 @@ def cut_short(how):
     trainer = gluon.Trainer(net.collect_params(), "adam")
     train(net, of_deep, trainer=trainer, steps=1)
     run, runs = slices.Batch.run, iter(range(1000))
+    taken = []
 
     def disturbed(batch):
         if next(runs) == 5 and how == "interrupt":
@@ -165,7 +166,8 @@ def cut_short(how):
         elif how == "memory" and batch.written:
             nd.waitall()
             mx.gpu().empty_cache()
-            card.others_hold(card.read().free)
+            taken.append(card.read().free)  # the engine may have freed more since the last time
+            card.others_hold(sum(taken))
         run(batch)
 
     def disturb():

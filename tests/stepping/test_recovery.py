@@ -16,6 +16,7 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
 import autofit
+from autofit.internals import hooks
 from benchmarks import recovery
 
 from ..support import memcap, ran, scenarios
@@ -63,12 +64,12 @@ def initialised_despite_a_refusal(n):
 
     def refuse_soon(*_):
         if threading.current_thread() is threading.main_thread() and not memcap.refusals():
+            hooks.wait_for_all()  # or on a busy machine an earlier allocation could be the one that is refused
             memcap.refuse_nth(n)
 
     memcap.count_from(recovery.BUFFER_BYTES)
     net[0].register_forward_pre_hook(refuse_soon)
     with autofit.Trainer(net, "sgd"):
-        nd.waitall()  # or on a busy machine an allocation from before the call could be the one that is refused
         backward(net, x, y)
     return memcap.refusals() == 1 and np.array_equal(weights(net), want)
 

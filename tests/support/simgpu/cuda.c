@@ -118,7 +118,10 @@ static int pinnings;
 int simgpu_pinnings(void) { return pinnings; }
 int cudaHostAlloc(void **address, size_t size) {
   __sync_fetch_and_add(&pinnings, 1);
-  return posix_memalign(address, 256, size) ? fail(OUT_OF_MEMORY) : 0;
+  if (posix_memalign(address, 256, size)) return fail(OUT_OF_MEMORY);
+  /* Real pinned memory never faults. Ours does after each download without values, so it takes few, large pages. */
+  if (size >= 64 << 20) madvise((void *)((size_t)*address & -4096), size, MADV_HUGEPAGE);
+  return 0;
 }
 int cudaFreeHost(void *address) { return free(address), 0; }
 
