@@ -56,22 +56,25 @@ def check_path(path: str) -> None:
 def plot(curves: Sequence[Curve], path: str) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
-    from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
+    from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
     figure = Figure(figsize=(8, 4), constrained_layout=True)
     axes = figure.subplots()
     for curve in curves:
         limits, slowdowns = [each.limit / MIB for each in curve.points], [each.slowdown for each in curve.points]
         axes.plot(limits, slowdowns, marker="o", label=" " + curve.title.replace("$", r"\$"))
-        for limit, point in zip(limits, curve.points):
-            label = point.label + ", offloaded" * bool(point.offloaded)
-            axes.annotate(label, (limit, point.slowdown), (5, 5), textcoords="offset points", size=8, rotation=20)
+        labels = [point.label + ", offloaded" * bool(point.offloaded) for point in curve.points]
+        for at, label in enumerate(labels):
+            if labels[at + 1 : at + 2] != [label]:  # the last point of each strategy stands for those before it
+                axes.annotate(label, (limits[at], slowdowns[at]), (4, 6), textcoords="offset points", size=9)
     for budget in {curve.budget for curve in curves if curve.points and curve.budget <= curve.points[-1].limit}:
         axes.axvline(budget / MIB, color="black", linestyle="--", label=f"budget, {format_size(budget)}")
     axes.set(xscale="log", yscale="log", xlabel="memory limit (MiB)", ylabel="expected time over plain Gluon's")
-    axes.margins(0.15)
+    axes.margins(0.12)
+    axes.set_ylim(bottom=0.9)
+    axes.grid(alpha=0.3)
     for axis in axes.xaxis, axes.yaxis:
-        axis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=ScalarFormatter())
+        axis.set(major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=StrMethodFormatter("{x:g}"))
         axis.set_minor_formatter(NullFormatter())
     axes.legend(loc="upper right")
     try:

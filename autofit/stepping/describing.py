@@ -22,6 +22,8 @@ from ..sizes import format_size
 from .budget import Budget
 
 NOTABLY_SLOW = 2  # times plain Gluon's step
+# The planner counts the most calls that a pool can make of the driver. The benchmark's steps make about this share.
+_SHARE_OF_REFILLS = 0.75
 _FEW_GROUPS = 12
 _CUTS = {"strips": "has_halos", "stretches of time": "is_a_scan", "columns": "is_by_columns"}
 
@@ -43,7 +45,8 @@ class Solution(NamedTuple):
     @property
     def seconds(self) -> float:
         """Of forward and backward."""
-        return seconds_of(self.program, self.request)
+        work = costs.of_program(self.program)
+        return work + _SHARE_OF_REFILLS * (seconds_of(self.program, self.request) - work)
 
     @property
     def slowdown(self) -> float:
@@ -67,15 +70,18 @@ def sizes_of(program: Program, batch: int, other_batches: Sequence[int]) -> tupl
     return max(own or finer or [(batch,)], key=len)
 
 
-def _cut_of(stage: MicroBatches) -> str:
-    return next((name for name, flag in _CUTS.items() if getattr(stage, flag)), "micro-batches")
+def _cut_of(stage: MicroBatches, batch: int) -> str:
+    kinds = (name for name, flag in _CUTS.items() if getattr(stage, flag))
+    return next(kinds, "micro-batches" if batch > 1 else "blocks")
 
 
-def strategy_of(program: Program) -> str:
-    cuts = {_cut_of(stage) for stage in program.stages if isinstance(stage, MicroBatches)}
-    if program.is_layer_by_layer and "strips" not in cuts:
+def strategy_of(program: Program, batch: int) -> str:
+    cuts = {_cut_of(stage, batch) for stage in program.stages if isinstance(stage, MicroBatches)}
+    if "strips" in cuts:
+        cuts.discard("blocks")  # they are strips that need no halo
+    elif program.is_layer_by_layer:
         return "layer by layer"
-    named = [name for name in ("micro-batches", *_CUTS) if name in cuts]
+    named = [name for name in ("micro-batches", "blocks", *_CUTS) if name in cuts]
     return " and ".join(named + ["checkpoints"] * any(stage.recomputes for stage in program.stages)) or "whole"
 
 
@@ -160,11 +166,11 @@ def _lines(solution: Solution) -> tuple[str, ...]:
     return tuple(lines)
 
 
-def plan_of(solution: Solution, reason: str) -> Plan:
-    """For no net and no batch yet."""
+def plan_of(solution: Solution, reason: str, batch: int) -> Plan:
+    """For no net yet."""
     program, trains = solution.program, bool(solution.graph.heads)
     return Plan(
-        (1,),
+        sizes_of(program, batch, [batch]),
         program.recomputes,
         solution.budget.taken + program.need,
         solution.budget.total,
@@ -173,7 +179,7 @@ def plan_of(solution: Solution, reason: str) -> Plan:
         parts=_parts_of(program),
         largest_whole=largest_whole(program),
         is_exact=not program.splits_batchnorm,
-        strategy=strategy_of(program),
+        strategy=strategy_of(program, batch),
         slowdown=solution.slowdown,
         moved=program.demand.moved + 2 * solution.updated * trains,
         offloaded=program.spilled + solution.away,

@@ -25,7 +25,7 @@ from ..splitting.assignment import assign_rows
 from ..splitting.rewrites import simplified
 from . import explanations
 from .budget import Budget
-from .describing import NOTABLY_SLOW, Solution, plan_of, sizes_of
+from .describing import NOTABLY_SLOW, Solution, plan_of
 
 _BOUNDLESS = 1 << 62
 _LEAST_RISE = 1.02  # from one limit that is tried for the least to the next
@@ -178,8 +178,7 @@ class Outlook:
 
     def describe(self, solution: Solution, rows: int) -> Plan:
         is_fixed, is_asked = bool(self.request.micro_batches), self.request.recompute is True and bool(self.graph.heads)
-        plan = plan_of(solution, explanations.reason(solution, is_fixed, is_asked))
-        return replace(plan, sizes=sizes_of(solution.program, rows, [rows]))
+        return plan_of(solution, explanations.reason(solution, is_fixed, is_asked), rows)
 
     def curve(self, rows: int, points: int) -> Iterator[Plan]:
         """From the least limit that works to the ample one, in equal ratios. Empty if none works."""

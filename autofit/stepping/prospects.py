@@ -40,7 +40,9 @@ def _prospect(
     device, outlook = chooser.outlook(work, group)
     outlook, plan = replace(outlook, as_written=needs.get(device)), untouched.get(device)
     curve: list[Plan] = []
-    with reporter.progress(lambda: f"planning {names} under limit {min(len(curve) + 1, _POINTS)} of {_POINTS}"), without_collecting():
+    with reporter.progress(
+        lambda: f"planning {names} under limit {min(len(curve) + 1, _POINTS)} of {_POINTS}"
+    ), without_collecting():
         for each in outlook.curve(batches[numbers[0]], _POINTS):
             curve.append(each)
     try:

@@ -193,7 +193,8 @@ class Search:
             workspaces.widen(program, min(spare, (self._for_the_pool or 1 << 62) - pooled_need(program)))
         solution = Solution(program, self._graph, self._request, budget, *self._runtime.bytes_away(self._devices[0]))
         is_asked = self._options.recompute is True and self._is_training
-        plan = plan_of(solution, explanations.reason(solution, bool(self.fixed), is_asked, self._has_failed, has_died))
+        why = explanations.reason(solution, bool(self.fixed), is_asked, self._has_failed, has_died)
+        plan = plan_of(solution, why, max(batches.values(), default=1))
         plans = {
             number: replace(
                 plan,
