@@ -47,6 +47,15 @@ class Curve(NamedTuple):
         return f"{self.title}\n\n{self.plan}\n\n{table}"
 
 
+def without_repeats(curves: Sequence[Curve]) -> list[Curve]:
+    """Like cards with like shares of the batch are shown once."""
+    found: dict[object, Curve] = {}
+    for curve in curves:
+        if (first := found.setdefault(key := (curve.plan, *curve.points), curve)) is not curve:
+            found[key] = first._replace(title=f"{first.title} and {curve.title.rpartition(', ')[2]}")
+    return list(found.values())
+
+
 def check_path(path: str) -> None:
     """Before the script runs, which may take long."""
     if Path(path).suffix.lower() not in _FORMATS or not Path(path).parent.is_dir():

@@ -75,7 +75,7 @@ def _verdict(status: int, run: Notes) -> str:
 
 
 def _show_prospects(run: Notes, plot_path: str | None) -> None:
-    found = [curves.Curve.from_note(each) for each in run.prospects]
+    found = curves.without_repeats([curves.Curve.from_note(each) for each in run.prospects])
     print("\n\n\n".join(map(str, found)) or "The first step reads no batch, so there is nothing to plan.", flush=True)
     say("this was a dry run: nothing was trained or saved. Times are the planner's estimates.")
     if plot_path is not None and found:

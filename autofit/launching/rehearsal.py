@@ -61,7 +61,7 @@ class Rehearsal:
         calls = calls_behind(tensors, lambda each: not each.is_leaf)
         nets = {call.entry[0] for call in calls if call.entry and not call.entry[0].is_bare}
         has_weights = any(tensor.param is not None for call in calls for tensor in call.inputs)
-        if thread.blocks or not (nets and has_weights) or any(call.recording for call in calls):
+        if thread.blocks or not (nets and has_weights) or any(each.recording for each in nets):
             return
         if (launch := notes.current()) is None or "trainer" in launch.events:
             return

@@ -37,6 +37,7 @@ class Solution(NamedTuple):
     budget: Budget
     away: int = 0  # the weights, gradients and optimizer state that reside on the host, or for a CPU in a file
     updated: int = 0  # of those, what an update fetches and sends back
+    as_written: int | None = None  # the step's need without a plan, where that is known
 
     @property
     def fits(self) -> bool:

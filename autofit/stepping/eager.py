@@ -120,6 +120,7 @@ class Eager:
 
     def end_step(self) -> None:
         self._prefixes, self.forecast, self.forecasts = [], None, []
+        self._runtime.too_much.clear()
 
     def tell_of_mending(self, call: Call) -> None:
         """Once for each compiled graph, whether it will run eagerly or not."""
@@ -341,6 +342,8 @@ class Eager:
                 return Decision(
                     [device], need, budget, history, None, found.held - found.static, shares_workspace, is_pooled
                 )
+        if graph.heads:
+            runtime.too_much[device] = need.total
         return None
 
     def _is_crowded(self, forecast: Forecast) -> bool:

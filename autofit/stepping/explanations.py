@@ -56,6 +56,7 @@ def _why_not_whole(solution: Solution) -> str:
         return "an array of the whole batch would have more elements than MXNet can index"
     if len(program.stages) == 1 and not program.stages[0].sizes:
         return f"{FITS}, with each array freed after its last use"
+    whole = min(whole, solution.as_written or whole)
     need = budget.taken + solution.away + whole
     if need > budget.total:
         return f"the whole batch would need {size(need)}"

@@ -126,7 +126,7 @@ class Outlook:
             )
         elif self.tenants and is_worth_moving(found.program, found.graph, budget.persistent.total, budget.allowed):
             found = self._sharing_the_card(limit, least_need)
-        return found._replace(program=upgraded(found.program, found.request))
+        return found._replace(program=upgraded(found.program, found.request), as_written=self.as_written)
 
     def works(self, solution: Solution) -> bool:
         return solution.fits and not self._lacks_room_to_update(solution)

@@ -57,6 +57,7 @@ class Runtime:
         self.journal = contextlib.ExitStack()  # notes on disk of the tries that are under way
         self.overruns = Overruns(self._note_overrun)
         self.spill = functools.lru_cache(maxsize=None)(Spill)
+        self.too_much: dict[str, int] = {}  # by device, what this step's backward pass would have needed as written
         self.claims = Claims()
         self.keeper = Keeper(tape, self.tracker, self.claims, self.replan)
         self.arrivals, tape.copy_of = Arrivals(self.tracker, self.keeper), self.keeper.copy_of

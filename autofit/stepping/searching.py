@@ -92,6 +92,7 @@ class Search:
         """`devices` have the fullest first, and the budget is that one's."""
         self._account = account = runtime.tracker.account(devices[0])
         self._traced, self._devices = traced, devices
+        self._as_written = runtime.too_much.get(devices[0]) if traced.heads else None
         traced = traced.residing(settling.away_among({value: snapshot.tensor_of(value) for value in snapshot.leaves}))
         self._runtime, self._snapshot, self._budget, self._room = runtime, snapshot, budget, budget.allowed
         self._graph, self._options = simplified(traced), runtime.options_of(snapshot.invocations)
@@ -183,7 +184,8 @@ class Search:
         request = self._request
         adding = request_for(self._runtime, self._snapshot, self._traced, self._account, 0, self.fixed).config.adding
         request = replace(request, config=replace(request.config, adding=adding))
-        return outlook_of(self._runtime, self._snapshot, self._traced, self._devices, self._budget, request)
+        found = outlook_of(self._runtime, self._snapshot, self._traced, self._devices, self._budget, request)
+        return replace(found, as_written=self._as_written)
 
     def choice(self, circumstances: object, has_died: bool) -> CompiledPlan:
         program, budget, batches = self._program, self._budget, self._rows.batches
@@ -191,7 +193,9 @@ class Search:
         if program.config.backend.gpu:
             spare = self._room - program.need
             workspaces.widen(program, min(spare, (self._for_the_pool or 1 << 62) - pooled_need(program)))
-        solution = Solution(program, self._graph, self._request, budget, *self._runtime.bytes_away(self._devices[0]))
+        solution = Solution(
+            program, self._graph, self._request, budget, *self._runtime.bytes_away(self._devices[0]), self._as_written
+        )
         is_asked = self._options.recompute is True and self._is_training
         why = explanations.reason(solution, bool(self.fixed), is_asked, self._has_failed, has_died)
         plan = plan_of(solution, why, max(batches.values(), default=1))

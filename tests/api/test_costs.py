@@ -146,3 +146,17 @@ def test_the_cause_is_what_takes_the_memory():
         parse_size(re.search(each, said)[1]) for each in (r"one pass (.+?),", r"RNN in \w+ takes (.+?B)")
     )
     assert cause > one_pass / 2
+
+
+def test_a_search_that_widens_its_batch_is_logged(caplog):
+    class Beams(gluon.Block):
+        def __init__(self):
+            super().__init__()
+            self.hidden, self.out = nn.Dense(4096, "tanh", in_units=8), nn.Dense(8, in_units=4096)
+
+        def forward(self, x):
+            return self.out(self.hidden(x.repeat(512, axis=0))).reshape((len(x), -1)).topk(k=4)
+
+    with caplog.at_level(logging.INFO, "autofit"), autofit.enable(memory_limit="10MiB"):
+        nets.ready(Beams)(nets.numbers(1, 8)).asnumpy()
+    assert re.search(r"evaluation\): batch 1, micro-batch 1 \(\d+ stages? in .*\d+ parts", caplog.text)

@@ -1,11 +1,13 @@
 """`autofit run --dry-run`: each row of its table is tried by a real run."""
 
+import os
 import re
 import xml.etree.ElementTree as ElementTree
 from pathlib import Path
 
 import pytest
 
+from ..support import simgpu
 from .test_run import run, script  # noqa: F401
 
 IN_THE_REPOSITORY = {"PYTHONPATH": str(Path(__file__).parents[2])}
@@ -108,3 +110,19 @@ def test_a_plot_that_cannot_be_made_is_refused_before_the_script_runs(started, f
 def test_a_run_that_made_no_model_is_not_called_exact(started, ending, verdict):
     begun = 'trainer = gluon.Trainer(net.collect_params(), "sgd")\nnets.backward(net, x, y)\n'
     assert started(NET, begun, ending, flags="").stderr.splitlines()[-1] == f"autofit run: {verdict}"
+
+
+def test_two_like_cards_are_shown_once(script):  # noqa: F811
+    on_two_cards = """
+        import mxnet as mx
+        from tests.support import nets
+        cards, net = [mx.gpu(0), mx.gpu(1)], nets.conv()
+        net.initialize(ctx=cards)
+        with mx.autograd.record():
+            losses = [net(mx.nd.ones((32, 3, 48, 48), card)).sum() for card in cards]
+        mx.autograd.backward(losses)
+    """
+    env = {**simgpu.environment(), "SIMGPU_CARDS": "2"}
+    env["PYTHONPATH"] = os.pathsep.join([env["PYTHONPATH"], IN_THE_REPOSITORY["PYTHONPATH"]])
+    done = run("--dry-run", "--memory-limit", "40MiB", script(on_two_cards), env=env)
+    assert re.search(r"gpu\(\d\) and gpu\(\d\)\n", done.stdout) and done.stdout.count("on the host") == 1, done.stderr
