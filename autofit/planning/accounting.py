@@ -6,9 +6,9 @@ from typing import Iterator, NamedTuple
 
 from ..graph import traits
 from ..graph.memory import footprint
-from ..graph.nodes import Node
+from ..graph.nodes import Node, Value
 from .micro_batches import MicroBatches
-from .program import Program, Step
+from .program import Action, Program, Step
 from .scheduling import Charge, charges_of, gradient_bytes
 
 
@@ -18,6 +18,7 @@ class Bulk(NamedTuple):
     node: Node | None  # the operator that takes the most
     nbytes: int  # its results, what it keeps for backward, its workspace, and the gradients that it makes
     stored: int  # what other stages have left
+    largest_stored: Value | None
 
 
 def _running(program: Program, step: Step) -> Iterator[tuple[Node, Program]]:
@@ -41,9 +42,18 @@ def _bytes_of(node: Node, program: Program, differentiates: bool) -> int:
 
 def bulk_of(program: Program) -> Bulk:
     if not program.steps:
-        return Bulk(None, 0, 0)
+        return Bulk(None, 0, 0, None)
     fullest: Charge = max(charges_of(program), key=lambda each: each.peak)
     running = [each for each in _running(program, fullest.step) if not traits.runs_as_view(each[0])]
     sizes = {node: _bytes_of(node, inner, fullest.step.differentiates) for node, inner in running}
     node = max(sizes, key=sizes.__getitem__, default=None)
-    return Bulk(node, 0 if node is None else min(sizes[node], program.need), fullest.stored)
+    left = (
+        value
+        for step in program.steps
+        for value in (step.stage.outputs if step.action is Action.RECORD else step.makes)
+    )
+    stored = (
+        value for value in left if value not in program.config.offloaded and value.node and not value.node.is_view
+    )
+    largest = max(stored, key=lambda value: value.nbytes, default=None)
+    return Bulk(node, 0 if node is None else min(sizes[node], program.need), fullest.stored, largest)

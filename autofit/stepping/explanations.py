@@ -24,7 +24,7 @@ from ..planning.strategies import Whole, is_impossible
 from ..sizes import MIB
 from ..sizes import format_size as size
 from .budget import Budget
-from .describing import Solution, sizes_of
+from .describing import NOTABLY_SLOW, Solution, sizes_of
 
 FITS = "the whole batch fits"
 NO_PLAN = "No plan fits."
@@ -112,9 +112,11 @@ def _give(wanted: int, capacity: int) -> str:
 def _cause(program: Program) -> str:
     """A sentence with a space before it, if anything takes memory."""
     bulk = bulk_of(program)
-    parts = [(bulk.stored, "what is kept between its stages"), (bulk.nbytes, bulk.node.label if bulk.node else "")]
-    named = [f"{what} takes {size(nbytes)}" for nbytes, what in sorted(parts, reverse=True) if nbytes > 0]
-    return f" At the pass's peak, {' and '.join(named[: 1 + (bulk.stored > bulk.nbytes)])}." if named else ""
+    if bulk.stored > bulk.nbytes:
+        value = bulk.largest_stored
+        most = f", of which the result of {value.node.label} takes {size(value.nbytes)}" if value and value.node else ""
+        return f" At the pass's peak, {size(bulk.stored)} are kept between its stages{most}."
+    return f" At the pass's peak, {bulk.node.label} takes {size(bulk.nbytes)}." if bulk.node and bulk.nbytes else ""
 
 
 def _cannot_be_indexed(program: Program) -> DoesNotFitError:
@@ -143,6 +145,7 @@ def nothing_fits(least: Solution, given: Budget, batch: int, other_remedies: str
     if is_impossible(program.need):
         return _cannot_be_indexed(program)
     remedy = _give(budget.total, given.capacity)
+    remedy += f" (a step would then take about {least.slowdown:.0f} times as long)" * (least.slowdown > NOTABLY_SLOW)
     if (fixed := budget.persistent.trained + budget.inputs) >= given.total:
         return DoesNotFitError(
             f"No micro-batch can help: what does not depend on it takes {size(fixed)} or more ({_persistent(budget)}), "

@@ -149,7 +149,7 @@ class TestMoreMemory:
     @pytest.mark.parametrize(
         ("run", "script", "limit"),
         [
-            (on_cpu, functools.partial(pictures, 64, 96), "2MiB"),
+            (on_cpu, functools.partial(pictures, 8, 32), "1MiB"),
             (on_cpu, wide_and_heavy, "40MiB"),
             (on_card, live_batchnorm, "6MiB"),
             (on_card, wide_and_heavy, "12MiB"),

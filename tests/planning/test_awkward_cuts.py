@@ -1,6 +1,7 @@
 """Nets that are hard to cut into segments train as they do whole."""
 
 import itertools
+import re
 from collections import namedtuple
 
 import mxnet as mx
@@ -58,7 +59,8 @@ def assert_same(build, inputs, hybridize=False, least_segments=1):
     with autofit.Trainer(net, "sgd", recompute=True) as trainer:
         got_nesting, got = train(net, inputs())
     assert got_nesting == nesting
-    assert sum("recomputed" in stage for stage in trainer.plan.stages) >= least_segments
+    counts = re.findall(r"recomputed: (?:(\d+) stages)?", str(trainer.plan))
+    assert sum(int(count or 1) for count in counts) >= least_segments
     floor = 0.01 * max(np.linalg.norm(value) for value in expected)
     for ours, theirs in zip(got, expected):
         assert np.linalg.norm(ours - theirs) <= 1e-5 * max(np.linalg.norm(theirs), floor)

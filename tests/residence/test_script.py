@@ -369,7 +369,7 @@ def test_weights_that_cannot_come_back_can_still_be_read_and_saved():
 
 def with_moves_counted(layers):
     results = train(initialised(deep(layers)), of_deep, "sgd", {"momentum": 0.9})
-    return results, autofit.session.running() and autofit.session.running().runtime.keeper.bytes_away("gpu(0)")
+    return results, autofit.session.running() and autofit.session.running().runtime.keeper.bytes_away("gpu(0)")[0]
 
 
 @pytest.mark.parametrize("room", [128, 86], ids=["easily", "barely"])

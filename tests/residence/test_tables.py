@@ -124,7 +124,7 @@ def trained(name, is_hybrid):
 def test_a_classifier_runs_by_columns(name, is_hybrid):
     plan = judge(trained, name, is_hybrid)
     assert "by its columns" in plan and "reside on the host" in plan
-    assert ("offloaded" in plan) <= (name == "accuracy")  # the logits are made anew, and never stored
+    assert (", offloaded: " in plan) <= (name == "accuracy")  # the logits are made anew, and never stored
 
 
 class Taking(nn.HybridBlock):

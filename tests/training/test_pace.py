@@ -31,6 +31,7 @@ def table(monkeypatch, capsys):
     def of(case):
         monkeypatch.setitem(pace.PROGRAMS, "mlp", Program(mlp, 32_768, [case]))
         monkeypatch.setattr(sys, "argv", ["pace", "mlp", "--steps", "2"])
+        monkeypatch.setattr(pace, "MOST_MISPREDICTED", float("inf"))  # which would depend on the times
         fails = pace.main()
         headers, _, row = ([cell.strip() for cell in line.split("|")] for line in capsys.readouterr().out.splitlines())
         return fails, dict(zip(headers, row))
@@ -41,7 +42,9 @@ def table(monkeypatch, capsys):
 def test_a_row_compares_autofit_and_the_loop_by_hand_with_plain_gluon(table):
     fails, row = table(Case(0.5, by_hand=parts(4)))
     assert not fails and row["Refused"] == "0" and row["Target"] == "", row
-    assert float(row["Step over plain"]) > 0 and row["By hand"].endswith(" with 4 parts"), row
+    assert (
+        float(row["Step over plain"]) > 0 and float(row["Expected"]) > 1 and row["By hand"].endswith(" with 4 parts")
+    ), row
 
 
 def test_a_card_that_is_too_small_is_a_fault(table):
@@ -57,4 +60,4 @@ def test_checkpoints_by_hand_trade_work_for_memory():
 
 @pytest.mark.parametrize(("seconds", "steady"), [([9, 1], 1), ([9, 8, 7, 1, 3, 2], 2)])
 def test_only_the_last_steps_are_steady(seconds, steady):
-    assert Run([Step(each, 0, 0) for each in seconds], 0, 0, 0).steady.seconds == steady
+    assert Run([Step(each, 0, 0, 0) for each in seconds], 0, 0, 0, None).steady.seconds == steady
