@@ -52,8 +52,6 @@ def bulk_of(program: Program) -> Bulk:
         for step in program.steps
         for value in (step.stage.outputs if step.action is Action.RECORD else step.makes)
     )
-    stored = (
-        value for value in left if value not in program.config.offloaded and value.node and not value.node.is_view
-    )
+    stored = (value for value in left if value.node and not value.node.is_view)
     largest = max(stored, key=lambda value: value.nbytes, default=None)
     return Bulk(node, 0 if node is None else min(sizes[node], program.need), fullest.stored, largest)

@@ -114,8 +114,8 @@ def _cause(program: Program) -> str:
     bulk = bulk_of(program)
     if bulk.stored > bulk.nbytes:
         value = bulk.largest_stored
-        most = f", of which the result of {value.node.label} takes {size(value.nbytes)}" if value and value.node else ""
-        return f" At the pass's peak, {size(bulk.stored)} are kept between its stages{most}."
+        most = f"; the largest comes from {value.node.label}, {size(value.nbytes)}" if value and value.node else ""
+        return f" At the pass's peak, {size(bulk.stored)} are values and gradients between its stages{most}."
     return f" At the pass's peak, {bulk.node.label} takes {size(bulk.nbytes)}." if bulk.node and bulk.nbytes else ""
 
 

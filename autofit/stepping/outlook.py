@@ -37,6 +37,10 @@ def _in_mebibytes(nbytes: float) -> int:
     return math.ceil(nbytes / MIB) * MIB
 
 
+def _just_below(limit: int) -> int:
+    return min(_in_mebibytes(limit / _NEARLY_THE_LEAST), limit - MIB)
+
+
 @dataclass(frozen=True)
 class Outlook:
     graph: Graph  # as traced
@@ -145,13 +149,13 @@ class Outlook:
             need = max(found.program.need, found.budget.persistent.update * self._lacks_room_to_update(found))
             low, limit = limit, _in_mebibytes(max(_LEAST_RISE * limit, bare.enough_for(need + bare.unforeseen)))
         # In far too little room the planner may miss its leanest plans, so the need that it gave may be too high.
-        lower = _in_mebibytes(limit / _NEARLY_THE_LEAST)
+        lower = _just_below(limit)
         while low < lower < limit:
             if self.works(other := self.solve(lower, lower)):
                 found, limit = other, lower
             else:
                 low = lower
-            lower = _in_mebibytes(min(math.sqrt(low * limit), limit / _NEARLY_THE_LEAST))
+            lower = min(_in_mebibytes(math.sqrt(low * limit)), _just_below(limit))
         return found
 
     @cached_property

@@ -143,7 +143,7 @@ class TestMoreMemory:
     @pytest.mark.parametrize("run", [on_cpu, on_card])
     def test_one_row_that_cannot_fit_is_named_with_a_limit_that_holds_it(self, run):
         refusal = run(one_huge_picture, memory_limit="16MiB").refusal
-        assert re.search(r"A batch of one does not fit.* (Pooling_v1|Convolution) in \w+ takes \d+", refusal)
+        assert re.search(r"A batch of one does not fit.* (Pooling_v1|Convolution) in \w+( takes \d+|, 8 MiB)", refusal)
         assert_works(run(one_huge_picture, memory_limit=offered_limit(refusal)), offered_limit(refusal))
 
     @pytest.mark.parametrize(
