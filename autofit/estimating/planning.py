@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+from dataclasses import replace
 from typing import Mapping
 
 from ..graph.graph import Entry, Graph
@@ -18,6 +19,7 @@ from ..planning.validation import validate
 from ..stepping import explanations
 from ..stepping.budget import MARGIN_SHARE, Budget, Persistent
 from ..stepping.outlook import Outlook
+from .graph import StepGraph
 from .inputs import Inputs
 from .simulation import Simulation
 from .weights import Held
@@ -25,8 +27,20 @@ from .weights import Held
 _BOUNDLESS = 1 << 62
 
 
+def _on_a_card(step: StepGraph) -> StepGraph:
+    """A net may be traced on the CPU for a card, and an operator's time follows the device of its result."""
+    leaves = {value: replace(value) for value in (*step.inputs, *inputs_of(step.nodes))}
+    for node in step.nodes:
+        node.inputs = tuple(leaves.get(value, value) for value in node.inputs)
+    for value in (*leaves.values(), *step.made()):
+        value.spec = value.spec._replace(device="gpu(0)")
+    inputs, outputs, losses = ([leaves.get(v, v) for v in each] for each in (step.inputs, step.outputs, step.losses))
+    return step._replace(inputs=inputs, outputs=outputs, losses=losses)
+
+
 def _graph(simulation: Simulation, inputs: Inputs, rows: int) -> Graph:
     step, loop = simulation.step(rows), simulation.loop
+    step = _on_a_card(step) if simulation.backend.gpu else step
     for origin, node in enumerate(step.nodes):
         node.origin, node.compiled = origin, node.compiled and node.compiled._replace(is_static=False)
     kept = step.losses + (step.outputs if loop.keep_outputs or not loop.training else [])

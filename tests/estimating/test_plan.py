@@ -104,3 +104,12 @@ def test_the_command_shows_each_sizes_plan(capfd):
     small, large = (batch["plan"] for batch in json.loads(capfd.readouterr().out)[0]["batches"])
     assert (small["strategy"], small["slowdown"]) == ("whole", 1)
     assert large["slowdown"] > 2 and large["moved_bytes"] and large["peak_bytes"] <= 16 << 20
+
+
+def test_a_card_is_planned_by_a_cards_speeds_wherever_the_net_is():
+    on_card, on_cpu = (estimate_of(convnet(), ctx=ctx).plan(1024, "400MiB") for ctx in (mx.gpu(), mx.cpu()))
+    card_ms, cpu_ms = (
+        sum(float(each.replace(",", "")) for each in re.findall(r"([\d,.]+) ms", str(plan)))
+        for plan in (on_card, on_cpu)
+    )
+    assert card_ms / on_card.slowdown < cpu_ms / on_cpu.slowdown / 20
