@@ -12,7 +12,7 @@ from .scripts import SCRIPTS
 
 
 def read(folder):
-    """The latest result of each script, size and run. A run is "plain", "floor" or a share."""
+    """The latest result of each script, size and run. A run is "plain", "pace", "floor" or a share."""
     path = folder / "results.jsonl"
     results = map(json.loads, path.read_text().splitlines() if path.exists() else [])
     return {(each["script"], each["size"], each["run"]): each for each in results}
@@ -63,6 +63,8 @@ class Board:
             return
         if size == "small" and self._result(name, size, "floor", again == "all", is_perturbed=True)["failure"]:
             return
+        if size == "real":  # without a pool every array costs a call of the driver, so the plain run is no yardstick
+            self._result(name, size, "pace", again == "all", room_mib=running.LARGE_CARD_MIB)
         for share in shares:
             bound = {"room_mib" if size == "real" else "limit_mib": int(share * plain["peak_mib"])}
             self._result(name, size, str(share), bool(again), is_fitted=True, **bound)

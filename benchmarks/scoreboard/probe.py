@@ -54,6 +54,28 @@ class Values:
         )
 
 
+class Stopwatch:
+    """The seconds of each step, by whom it updates: from the first recording until the card has finished the update.
+
+    So loading a batch is left out, which would hide the cost of a plan behind that of the script's augmentation.
+    """
+
+    def __init__(self):
+        self._started, self._seconds = None, {}
+
+    def start(self):
+        self._started = self._started or time.perf_counter()
+
+    def stop(self, owner):
+        mx.nd.waitall()
+        if self._started:
+            self._seconds.setdefault(owner, []).append(time.perf_counter() - self._started)
+        self._started = None
+
+    def steps(self):
+        return list(self._seconds.values())
+
+
 def _latest_plans():
     session = sys.modules.get("autofit.session")
     running = session and session.running()
@@ -94,25 +116,45 @@ def start(folder, started, batches, has_values, is_perturbed):
     if is_perturbed:
         stand_ins.perturb_weights()
         stand_ins.reverse_rows()
-    found, plans, values = {"updates": 0}, {}, Values()
+    found, plans, values, stopwatch = {"updates": 0}, {}, Values(), Stopwatch()
+
+    @stand_ins.wrap(mx.autograd, "record")
+    def _(record, *args, **kwargs):
+        stopwatch.start()
+        return record(*args, **kwargs)
 
     @stand_ins.wrap(gluon.Trainer, "step")
     def _(step, trainer, *args, **kwargs):
         if has_values:
             values.before_update(trainer)
+        stopwatch.start()  # a second Trainer may follow the first without another recording
         step(trainer, *args, **kwargs)
+        stopwatch.stop(id(trainer))
         if not found["updates"]:
-            mx.nd.waitall()
             found.update(first_update=time.time() - started, first_update_cpu=time.process_time())
         found["updates"] += 1
         plans.update(dict.fromkeys(_latest_plans()))
+
+    scores = []
+    if "sockeye.translate" in sys.modules:
+
+        @stand_ins.wrap(sys.modules["sockeye.inference"].Translator, "translate")
+        def _(translate, translator, *args, **kwargs):
+            stopwatch.start()
+            outputs = translate(translator, *args, **kwargs)
+            stopwatch.stop(id(translator))
+            scores.extend(each.score for each in outputs)
+            return outputs
 
     @atexit.register
     def _():
         plans.update(dict.fromkeys(_latest_plans()))
         figures = card.read()
         found.update(driver_peak=figures.peak, refusals=figures.refusals, cpu=time.process_time())
+        found["steps"] = stopwatch.steps()
         found["plans"] = _described(plans) if plans else []
         Path(folder, "probe.json").write_text(json.dumps(found))
         if has_values and found["updates"]:
             values.save(Path(folder, "values.npz"))
+        elif has_values and scores:
+            np.savez(Path(folder, "values.npz"), scores=scores)

@@ -13,21 +13,21 @@ import time
 from pathlib import Path
 
 from tests.support import simgpu
-from tests.support.card import FIXED_MIB
+from tests.support.card import FIXED_MIB, card_with
 
 MIB = 1 << 20
-_POOL_SHARE = 0.95  # of a card; MXNet leaves the rest alone
-_LARGE_CARD_MIB = 48_000
+LARGE_CARD_MIB = 48_000
 _EPOCHS = {"real": 2, "small": 1}  # a second epoch trains with whatever validation has left behind
+_SAVED = "*.params", "*.pth", "params.0*", "translations.txt"
 _HERE = Path(__file__).parent
 
 
 def _card(size, room_mib):
-    """A card of that room has the default pool. On a large one, no pool keeps idle blocks that would count as need."""
+    """A card of that room has the default pool and the clock. Otherwise no pool keeps blocks that count as need."""
     values = {"SIMGPU_VALUES_MIB": "0.01"} if size == "real" else {}
     if room_mib:
-        return {**values, "SIMGPU_MIB": str(int((room_mib + FIXED_MIB) / _POOL_SHARE))}
-    return {**values, "SIMGPU_MIB": str(_LARGE_CARD_MIB), "MXNET_GPU_MEM_POOL_TYPE": "Unpooled"}
+        return {**values, "SIMGPU_MIB": str(card_with(room_mib * MIB)), "SIMGPU_CLOCK": "1"}
+    return {**values, "SIMGPU_MIB": str(LARGE_CARD_MIB), "MXNET_GPU_MEM_POOL_TYPE": "Unpooled"}
 
 
 def _environment(home, path, shared):
@@ -41,6 +41,7 @@ def _environment(home, path, shared):
         "HOME": str(home),
         "MXNET_HOME": str(home / ".mxnet"),
         "XDG_CACHE_HOME": str(home / ".cache"),
+        "MPLBACKEND": "agg",
         "MPLCONFIGDIR": str(shared / "matplotlib"),
     }
 
@@ -71,7 +72,7 @@ def run(script, checkout, size, stem, seconds, is_fitted=False, is_perturbed=Fal
     path, chosen, log = checkout / script.path, getattr(script, size), Path(f"{stem}.log")
     with tempfile.TemporaryDirectory(dir=stem.parent) as name, log.open("w") as output:
         home = Path(name)
-        script.write_data(home, max(chosen.samples, chosen.batch * chosen.batches))
+        (chosen.write_data or script.write_data)(home, max(chosen.samples, chosen.batch * chosen.batches))
         link = home / path.name  # so that a script that saves beside itself leaves the checkout alone
         link.symlink_to(path)
         launcher = ["-m", "autofit", "run"] * is_fitted + [f"--memory-limit={limit_mib}MiB"] * bool(limit_mib)
@@ -87,7 +88,7 @@ def run(script, checkout, size, stem, seconds, is_fitted=False, is_perturbed=Fal
         found = {"failure": _failure(status, text, seconds), "seconds": time.time() - started}
         found["restarts"] = text.count("Starting it again")
         found["was_warned"] = "exceeded by" in text
-        found["saved"] = sum(each.stat().st_size > 0 for end in ("params", "pth") for each in home.rglob(f"*.{end}"))
+        found["saved"] = sum(each.stat().st_size > 0 for pattern in _SAVED for each in home.rglob(pattern))
         if (home / "probe.json").exists():
             found.update(json.loads((home / "probe.json").read_text()))
             found["peak_mib"] = found.pop("driver_peak") // MIB - FIXED_MIB
