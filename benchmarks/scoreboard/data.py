@@ -3,7 +3,12 @@
 Each function fills `home`, which is both the script's home folder and its working folder, with `count` samples a split.
 """
 
+import functools
 import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
 import numpy as np
 from mxnet import recordio
@@ -13,6 +18,10 @@ WIDTH, HEIGHT = 500, 375
 _DATASETS = ".mxnet/datasets"
 _CLASSES = {1: "aeroplane", 2: "bicycle", 3: "bird", 4: "boat"}  # Pascal VOC's first
 _JOINTS = 17
+SOCKEYE_FILES = (
+    "-s text -t text -vs validation -vt validation -o model --decode-and-evaluate 0 "
+    "--source-vocab vocabulary --target-vocab vocabulary"
+)
 
 
 def _at(path):
@@ -129,6 +138,79 @@ def instances(home, count):
                 )
         content = {"info": {}, "images": images, "annotations": objects, "categories": categories}
         _at(root / f"annotations/instances_{split}.json").write_text(json.dumps(content))
+
+
+def clips(home, count, frames=20, videos=8):
+    for at in range(videos * frames):
+        _scene(at)[0].resize((171, 128)).save(_at(home / f"{at // frames}/img_{at % frames + 1:05d}.jpg"))
+    (home / "clips.txt").write_text("".join(f"{at % videos} {frames} {at % 101}\n" for at in range(count)))
+
+
+def kitti(home, count):
+    """One drive without laser scans, so validation predicts one batch and scores nothing."""
+    root = home / _DATASETS / "kitti"
+    for at in range(count + 2):
+        _scene(at)[0].save(_at(root / f"kitti_data/drive/image_02/data/{at:010d}.jpg"))
+    for split in ("train", "val"):
+        lines = "".join(f"drive {at + 1} l\n" for at in range(count))
+        _at(root / f"splits/eigen_zhou/{split}_files.txt").write_text(lines)
+
+
+def tracks(home, count):
+    """Each of SiamRPN's four sources has the same videos, of one frame each."""
+    root, videos = home / _DATASETS / "tracking", {}
+    for at in range(count):
+        picture, [(_, corners), *_] = _scene(at)
+        picture.resize((511, 511)).save(_at(root / f"vid/crop511/{at}/000000.00.x.jpg"))
+        videos[at] = {"00": {"000000": corners}}
+    for name in ("train", "train2017"):
+        (root / f"vid/{name}.json").write_text(json.dumps(videos))
+    for source in ("Youtube_bb", "coco", "det"):
+        (root / source).symlink_to(root / "vid")
+
+
+def series(home, count, hours=1000):
+    rng, daily = np.random.RandomState(0), np.sin(np.arange(hours) * 2 * np.pi / 24)
+    targets = (rng.uniform(1, 10) * (2 + daily + 0.2 * rng.randn(hours)) for _ in range(count // 2))
+    lines = (json.dumps({"start": "2020-01-01 00:00", "target": each.round(2).tolist()}) for each in targets)
+    (home / "series.json").write_text("\n".join(lines))
+
+
+def nothing(home, count):
+    """For a script that makes up its own data."""
+
+
+def sentences(vocabulary, length=31):
+    """A text that is its own translation, with Sockeye's vocabulary. Its sentences fill one bucket."""
+
+    def write(home, count):
+        rows = np.random.RandomState(0).zipf(1.2, (count, length)) % vocabulary
+        lines = [" ".join(f"w{each}" for each in row) + "\n" for row in rows]
+        (home / "text").write_text("".join(lines))
+        (home / "validation").write_text("".join(lines[: count // 2]))
+        tokens = "<pad>", "<unk>", "<s>", "</s>", *(f"w{each}" for each in range(vocabulary))
+        (home / "vocabulary").write_text(json.dumps({token: at for at, token in enumerate(tokens)}))
+
+    return write
+
+
+def translator(vocabulary, arguments=""):
+    """The text, and a model that Sockeye has trained on the CPU for one update."""
+
+    @functools.lru_cache(maxsize=None)
+    def trained():
+        folder = tempfile.TemporaryDirectory()
+        sentences(vocabulary)(Path(folder.name), 2)
+        command = f"-m sockeye.train {SOCKEYE_FILES} {arguments} --use-cpu --optimizer sgd --max-updates 1"
+        command += " --batch-type sentence --batch-size 1 --batch-sentences-multiple-of 1"
+        subprocess.run([sys.executable, *command.split(), "--quiet"], cwd=folder.name, check=True)
+        return folder
+
+    def write(home, count):
+        sentences(vocabulary)(home, count)
+        (home / "model").symlink_to(Path(trained().name, "model"))
+
+    return write
 
 
 def words(vocabulary, length=35):

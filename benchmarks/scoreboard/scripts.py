@@ -1,6 +1,6 @@
 """The scripts, and their arguments at the real size and at the small one."""
 
-from typing import Callable, NamedTuple
+from typing import Callable, NamedTuple, Optional
 
 from . import data
 
@@ -10,6 +10,7 @@ class Size(NamedTuple):
     arguments: str = ""
     batches: int = 2  # in an epoch
     samples: int = 0  # in each split of the data, where that is more than the batches need
+    write_data: Optional[Callable] = None  # in place of the script's
 
 
 class Script(NamedTuple):
@@ -64,6 +65,22 @@ def _word_model(vocabulary, small_batch, batch=64):
     small = Size(small_batch, "--emsize 32 --nhid 32 --dropout 0")
     return _mxnet("word_language_model/train.py", data.words(vocabulary), arguments, Size(batch), small)
 
+
+def _forecaster(name, real, small):
+    arguments = f"{name} --batch-size {{batch}} --epochs {{epochs}}"
+    return Script("programs", "forecasting.py", data.series, arguments, real, small, ("gluonts",))
+
+
+def _textbook(function, rate, real, small):
+    arguments = f"{function} --lr {rate} --batch-size {{batch}} --epochs {{epochs}}"
+    real, small = (Size(*each, batches=5) for each in (real, small))
+    return Script("programs", "textbook.py", data.nothing, arguments, real, small, ("d2l", "IPython"))
+
+
+_SMALL_TRANSFORMER = (
+    "--num-layers 2 --transformer-model-size 64 --transformer-feed-forward-num-hidden 256 "
+    "--transformer-dropout-attention 0 --transformer-dropout-act 0 --transformer-dropout-prepost 0"
+)
 
 SCRIPTS = {
     "cifar10": _gluoncv(
@@ -129,6 +146,30 @@ SCRIPTS = {
         Size(4, "--ngf 8 --ndf 8 --loadSize 72 --fineSize 64"),
         imports=("mxboard",),
     ),
+    "action-recognition": _gluoncv(
+        "action-recognition/train_recognizer.py",
+        data.clips,
+        f"{_CLASSIFIER} -j 0 --model r2plus1d_resnet18_kinetics400 --lr 0.001 --dataset custom --data-dir . "
+        "--val-data-dir . --train-list clips.txt --val-list clips.txt --new-height 128 --new-width 171",
+        Size(16, "--input-size 112 --new-length 16"),
+        Size(8, "--input-size 64 --new-length 8", batches=1),
+        imports=("mxboard",),
+    ),
+    "depth": _gluoncv(
+        "depth/train.py",
+        data.kitti,
+        "--model_zoo monodepth2_resnet18_kitti_mono_640x192 --num_workers 0 "
+        "--model_zoo_pose monodepth2_resnet18_posenet_kitti_mono_640x192 --batch_size {batch} --num_epochs {epochs}",
+        Size(12),
+        Size(8, "--height 96 --width 160 --disable_automasking", batches=1),  # the masks break ties by noise
+    ),
+    "tracking": _gluoncv(
+        "tracking/siamrpn/train.py",
+        data.tracks,
+        "--ngpus 1 -j 0 --warmup-epochs 0 --batch-size {batch} --epochs {epochs}",
+        Size(128),
+        Size(16, batches=1),
+    ),
     "words-10k": _word_model(10_000, 64),
     "words-33k": _word_model(33_000, 20),
     "words-250k": _word_model(250_000, 8),
@@ -154,4 +195,33 @@ SCRIPTS = {
         Size(4, samples=100),
         Size(8, "--test_batch_size 8"),
     ),
+    "sockeye-train": Script(
+        "programs",
+        "sockeye_train.py",
+        data.sentences(32_000),
+        f"{data.SOCKEYE_FILES} --disable-device-locking --batch-type sentence --batch-size {{batch}} "
+        "--max-num-epochs {epochs}",
+        Size(128),
+        Size(64, _SMALL_TRANSFORMER, write_data=data.sentences(4000)),
+        ("sockeye",),
+    ),
+    "sockeye-translate": Script(
+        "programs",
+        "sockeye_translate.py",
+        data.translator(32_000),
+        "--models model --input text --output translations.txt --disable-device-locking "
+        "--batch-size {batch} --chunk-size {batch}",
+        Size(128, batches=4),
+        Size(64, "--max-output-length 8", write_data=data.translator(4000, _SMALL_TRANSFORMER)),
+        ("sockeye",),
+    ),
+    "gluonts-deepar": _forecaster("deepar", Size(1024, "--context 24"), Size(512, "--context 24 --no-dropout")),
+    "gluonts-mqcnn": _forecaster("mqcnn", Size(256, "--context 168"), Size(64, "--context 48")),
+    "gluonts-transformer": _forecaster(
+        "transformer", Size(256, "--context 168"), Size(128, "--context 48 --no-dropout")
+    ),
+    "d2l-ch6": _textbook("train_ch6", 0.05, (256, "--size 96"), (24, "--size 16")),
+    "d2l-ch8": _textbook("train_ch8", 1, (256, "--size 35"), (128, "--size 35 --words 2000")),
+    "d2l-ch13": _textbook("train_ch13", 0.001, (256, "--size 32"), (24, "--size 16")),
+    "d2l-seq2seq": _textbook("train_seq2seq", 0.005, (256, "--size 35"), (128, "--size 20 --words 2000")),
 }

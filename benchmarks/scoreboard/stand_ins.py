@@ -95,6 +95,10 @@ def reverse_rows():
     """Changes the order of every sum over the batch, and nothing else."""
 
     def flipped(batch):
+        if isinstance(batch, dict):
+            return {name: flipped(each) for name, each in batch.items()}
+        if isinstance(batch, mx.np.ndarray):
+            return mx.np.flip(batch, 0)
         return batch.flip(0) if isinstance(batch, mx.nd.NDArray) else type(batch)(map(flipped, batch))
 
     wrap(gluon.data.DataLoader, "__iter__")(lambda each, loader: map(flipped, each(loader)))
@@ -109,7 +113,8 @@ def perturb_weights():
     def perturb(param):
         values = param.list_data()[0].asnumpy()
         factors = 1 + np.finfo(values.dtype).eps * noise.standard_normal(values.shape)
-        param.set_data(mx.nd.array(values * factors, dtype=values.dtype))
+        array = mx.np.array if mx.is_np_array() else mx.nd.array
+        param.set_data(array(values * factors, dtype=values.dtype))
 
     @wrap(gluon.Trainer, "__init__")
     def _(init, trainer, *args, **kwargs):
