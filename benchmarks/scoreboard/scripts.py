@@ -168,7 +168,7 @@ SCRIPTS = {
         data.tracks,
         "--ngpus 1 -j 0 --warmup-epochs 0 --batch-size {batch} --epochs {epochs}",
         Size(128),
-        Size(16, batches=1),
+        Size(8),
     ),
     "words-10k": _word_model(10_000, 64),
     "words-33k": _word_model(33_000, 20),

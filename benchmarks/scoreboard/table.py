@@ -32,7 +32,8 @@ def _faults(result, plain, floor=None):
 
 
 def _failure(result):
-    return "refused" if "DoesNotFitError" in result["failure"] else f"**failed**: {result['failure'][:80]}"
+    kind = result["failure"].partition(":")[0].rpartition(".")[2]
+    return "**refused**" if kind == "DoesNotFitError" else f"**{kind}**"
 
 
 def _plan(result, plain, floor=None):
