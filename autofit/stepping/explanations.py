@@ -207,9 +207,10 @@ def exceeded(program: Program, budget: Budget, is_fixed: bool) -> str:
         raise _cannot_be_indexed(program)
     excess = budget.taken + budget.fixed_margin + program.need - budget.total
     which = f"at this {_name('micro_batch')} a pass" if is_fixed else "a pass"
+    holders = f"{which} takes {size(program.need)}, beside" if program.need > 0 else "it holds"
     return (
-        f"The budget of {size(budget.total)} is exceeded by about {size(excess)}: {which} takes {size(program.need)}, "
-        f"beside {_persistent(budget)}.{_cause(program)} {_give(budget.enough_for(program.need), budget.capacity)}."
+        f"The budget of {size(budget.total)} is exceeded by about {size(excess)}: {holders} {_persistent(budget)}."
+        f"{_cause(program)} {_give(budget.enough_for(program.need), budget.capacity)}."
     )
 
 

@@ -127,6 +127,10 @@ def predicting_one_huge_picture():
     ready(uncuttable, "hybrid")(numbers(1, 3, 384, 384)).asnumpy()
 
 
+def summing_a_large_batch():
+    nn.HybridLambda(lambda F, x: x.sum())(nd.zeros((4096, 1024))).asnumpy()
+
+
 ONE_HUGE_PICTURE = """
 from mxnet import autograd, gluon, nd
 net = gluon.nn.Conv2D(64, 1)
@@ -161,6 +165,10 @@ class TestMoreMemory:
         followed = run(script, memory_limit=offered)
         assert not followed.refusal and "exceeded" not in followed.warnings
         assert run(script, memory_limit=int(0.9 * offered) - MIB).refusal
+
+    def test_a_batch_that_alone_passes_the_limit_is_named(self):
+        said = on_cpu(summing_a_large_batch, memory_limit="8MiB").said
+        assert "the batch's inputs 16 MiB" in said and "0 bytes" not in said and " ," not in said
 
     def test_smaller_inputs(self):
         assert "use smaller inputs" in on_cpu(one_huge_picture, memory_limit="16MiB").refusal
