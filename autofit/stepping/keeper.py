@@ -357,6 +357,7 @@ class Keeper:
                 with self._moving():
                     for array in coming.values():
                         places.bring_back(array)
+            recovery.settle(ctx)  # or the engine might still hold a copy that the script has dropped
         if any(device.startswith("gpu") for device in places.devices()):
             return False
         self.crowded.clear()

@@ -127,8 +127,8 @@ def predicting_one_huge_picture():
     ready(uncuttable, "hybrid")(numbers(1, 3, 384, 384)).asnumpy()
 
 
-def summing_a_large_batch():
-    nn.HybridLambda(lambda F, x: x.sum())(nd.zeros((4096, 1024))).asnumpy()
+def predicting_a_large_batch():
+    ready(lambda: nn.Dense(1, in_units=1024))(nd.zeros((4096, 1024))).asnumpy()
 
 
 ONE_HUGE_PICTURE = """
@@ -167,7 +167,7 @@ class TestMoreMemory:
         assert run(script, memory_limit=int(0.9 * offered) - MIB).refusal
 
     def test_a_batch_that_alone_passes_the_limit_is_named(self):
-        said = on_cpu(summing_a_large_batch, memory_limit="8MiB").said
+        said = on_cpu(predicting_a_large_batch, memory_limit="8MiB").said
         assert "the batch's inputs 16 MiB" in said and "0 bytes" not in said and " ," not in said
 
     def test_smaller_inputs(self):

@@ -189,4 +189,4 @@ def test_help_lists_the_checks_without_mxnet():
     command = [sys.executable, "-X", "importtime", "-m", "autofit", "selftest", "--help"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert all(name in done.stdout for name in CHECKS)
-    assert "mxnet" not in done.stderr
+    assert "mxnet" not in [line.rpartition("|")[2].strip() for line in done.stderr.splitlines()]
