@@ -6,6 +6,8 @@ A card is crowded once it cannot hold them all beside a step. Only then is anyth
 from __future__ import annotations
 
 import contextlib
+import gc
+import time
 import warnings
 import weakref
 from typing import Callable, Iterable, Iterator, Sequence
@@ -31,6 +33,7 @@ from .budget import MemoryTracker
 from .tenants import Holding
 
 _SHARE_FOR_SLICES, _LEAST_FOR_SLICES = 0.7, 2 * MIB  # of the free room
+_MOST_LOOKS, _BETWEEN_LOOKS = 50, 0.01  # seconds
 _SHARE_FOR_A_COPY = 1 / 2  # of the room for slices
 
 
@@ -38,6 +41,15 @@ class _Promise:
     """Of the host's memory, to what a card's first update will make."""
 
     is_gpus, nbytes = True, 0
+
+
+def _stays_away() -> bool:
+    """Whether any array of a card does. A copying thread lets go of its arrays only after every wait has ended."""
+    for _ in range(_MOST_LOOKS):
+        if not any(device.startswith("gpu") for device in places.devices()):
+            return False
+        time.sleep(_BETWEEN_LOOKS)
+    return True
 
 
 class Keeper:
@@ -357,8 +369,10 @@ class Keeper:
                 with self._moving():
                     for array in coming.values():
                         places.bring_back(array)
-            recovery.settle(ctx)  # or the engine might still hold a copy that the script has dropped
-        if any(device.startswith("gpu") for device in places.devices()):
+            # A copy that the script has dropped must not keep the patches. It may lie in a cycle, or in the engine.
+            recovery.settle(ctx)
+            gc.collect()
+        if _stays_away():
             return False
         self.crowded.clear()
         if self._horovod is not None:
