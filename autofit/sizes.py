@@ -26,3 +26,8 @@ def parse_size(size: int | float | str) -> int:
 
 def format_size(count: float) -> str:
     return str(humanfriendly.format_size(max(0, round(count)), binary=True))
+
+
+def format_limit(count: int) -> str:
+    """As the user would give it, and never less than the count."""
+    return f"{-(-count // MIB)}MiB"

@@ -17,14 +17,12 @@ from ..planning.request import Request
 from ..planning.residents import Tenant
 from ..planning.validation import validate
 from ..stepping import explanations
-from ..stepping.budget import MARGIN_SHARE, Budget, Persistent
+from ..stepping.budget import BOUNDLESS, MARGIN_SHARE, Budget, Persistent
 from ..stepping.outlook import Outlook
 from .graph import StepGraph
 from .inputs import Inputs
 from .simulation import Simulation
 from .weights import Held
-
-_BOUNDLESS = 1 << 62
 
 
 def _on_a_card(step: StepGraph) -> StepGraph:
@@ -74,7 +72,7 @@ def plan_within(limit: int, rows: int, simulation: Simulation, inputs: Inputs, h
     backend, graph, usage = simulation.backend, _graph(simulation, inputs, rows), simulation.usage(rows)
     tenants, persistent = _tenants(graph, held, backend.gpu)
     batch = backend.allocated(inputs.nbytes(rows))
-    budget = Budget(limit, limit, _BOUNDLESS, 0, persistent, batch, 0, GENERATOR_BYTES, MARGIN_SHARE[backend.gpu])
+    budget = Budget(limit, limit, BOUNDLESS, 0, persistent, batch, 0, GENERATOR_BYTES, MARGIN_SHARE[backend.gpu])
     request = Request(Configuration(backend), 0, recompute=simulation.loop.recompute or "auto")
     sharing_a_workspace = usage.peak - usage.workspace + usage.workspace // simulation.copies
     for need in usage.peak, sharing_a_workspace:

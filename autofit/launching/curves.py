@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Sequence
 
 from ..errors import UsageError
-from ..sizes import MIB, format_size
+from ..sizes import MIB, format_limit, format_size
 
 _FORMATS = ".png", ".svg", ".pdf"
 
@@ -40,7 +40,7 @@ class Curve(NamedTuple):
 
         headers = "memory limit", "strategy", "slowdown", "on the host" if self.is_on_a_card else "on disk"
         rows = [
-            (f"{-(-each.limit // MIB)}MiB", each.label, f"{each.slowdown:.1f} x", format_size(each.offloaded))
+            (format_limit(each.limit), each.label, f"{each.slowdown:.1f} x", format_size(each.offloaded))
             for each in self.points
         ]
         table = tabulate(rows, headers, colalign=("right", "left", "right", "right")) if rows else "No limit works."

@@ -22,6 +22,7 @@ from ..tracing.tape import Tape, Tensor
 from .coverage import Coverage
 
 _GROWTH_BEFORE_COLLECTING = 1 / 16  # of the budget
+BOUNDLESS = 1 << 62  # the capacity of a device that is taken to grant any limit
 MARGIN_SHARE = {False: 0.03, True: 0.01}  # of the room, for the model's error; by whether it is a GPU
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import re
-from dataclasses import dataclass, field
 from typing import NamedTuple, Sequence
 
 from ..graph.graph import Graph
@@ -101,14 +100,6 @@ def largest_whole(program: Program) -> str:
     return "" if node is None else f"{node.label}, {format_size(node.outputs[0].nbytes)}"
 
 
-@dataclass
-class _Group:
-    """Stages of one block that run in the same way."""
-
-    way: str  # without its numbers
-    stages: list[Stage] = field(default_factory=list)
-
-
 def _section(node: Node) -> str:
     """Gluon names a layer after the blocks around it. This is the net, or one of its children that has children."""
     return "_".join(node.block.split("_")[:-1][:2])
@@ -118,20 +109,21 @@ def _describe(stage: Stage, program: Program) -> str:
     return stage.describe() + ", offloaded" * (not program.config.offloaded.isdisjoint(stage.outputs))
 
 
-def _groups(program: Program) -> list[_Group]:
-    found: dict[tuple[str, str], _Group] = {}
+def _groups(program: Program) -> list[list[Stage]]:
+    """Stages of one block that run in the same way, whatever its numbers."""
+    found: dict[tuple[str, str], list[Stage]] = {}
     group = None
     for stage in program.stages:
         if group is None or not all(node.op.name in (COEFFICIENTS, STATISTICS) for node in stage.nodes):
             way = re.sub(r"\d+", "", _describe(stage, program))
             section = _section(next((node for node in stage.nodes if node.block), stage.nodes[0]))
-            group = found.setdefault((section, way), _Group(way))
-        group.stages.append(stage)
+            group = found.setdefault((section, way), [])
+        group.append(stage)
     if len(found) <= _FEW_GROUPS:
         return list(found.values())
-    merged: dict[str, _Group] = {}
-    for each in found.values():
-        merged.setdefault(each.way, _Group(each.way)).stages += each.stages
+    merged: dict[str, list[Stage]] = {}
+    for (_, way), stages in found.items():
+        merged.setdefault(way, []).extend(stages)
     return list(merged.values())
 
 
@@ -153,7 +145,7 @@ def _lines(solution: Solution) -> tuple[str, ...]:
     total, step, lines = sum(seconds.values()) or 1, solution.seconds, []
     net = next((node.block for node in program.graph.nodes if node.block), "").partition("_")[0]
     for group in _groups(program):
-        stages = sorted(group.stages, key=order.__getitem__)
+        stages = sorted(group, key=order.__getitem__)
         finest = max(stages, key=lambda stage: len(stage.sizes or ()))
         is_uneven = len({len(stage.sizes) for stage in stages if stage.sizes}) > 1
         count = f"{len(stages)} stages, " * (len(stages) > 1)

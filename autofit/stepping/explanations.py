@@ -21,7 +21,7 @@ from ..planning.plan import Plan
 from ..planning.program import Program
 from ..planning.scheduling import schedule
 from ..planning.strategies import Whole, is_impossible
-from ..sizes import MIB
+from ..sizes import format_limit
 from ..sizes import format_size as size
 from .budget import Budget
 from .describing import NOTABLY_SLOW, Solution, sizes_of
@@ -106,7 +106,7 @@ def _persistent(budget: Budget) -> str:
 def _give(wanted: int, capacity: int) -> str:
     if wanted > capacity:
         return f"That takes {size(wanted)}, and the device can give {size(capacity)}: use a larger one"
-    return f"Give it {option('memory_limit', f'{-(-wanted // MIB)}MiB')}"
+    return f"Give it {option('memory_limit', format_limit(wanted))}"
 
 
 def _cause(program: Program) -> str:
@@ -245,7 +245,7 @@ def is_slow(
         f"{'the whole batch' if is_fixed else 'enough memory'}{moving}."
     )
     if ending is not None:
-        limit = option("memory_limit", f"{-(-ending // MIB)}MiB")
+        limit = option("memory_limit", format_limit(ending))
         where = limit if ending <= capacity else f"a device that can give {size(ending)}"
         text += f" With {where} it would take at most twice as long."
     fast = f" {option('batchnorm', 'per_micro_batch')} is the fast way out, and changes the gradient."

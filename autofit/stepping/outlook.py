@@ -24,10 +24,9 @@ from ..sizes import MIB
 from ..splitting.assignment import assign_rows
 from ..splitting.rewrites import simplified
 from . import explanations
-from .budget import Budget
+from .budget import BOUNDLESS, Budget
 from .describing import NOTABLY_SLOW, Solution, plan_of
 
-_BOUNDLESS = 1 << 62
 _LEAST_RISE = 1.02  # from one limit that is tried for the least to the next
 _NEARLY_THE_LEAST = 1.08  # between the limit that is named and one that does not work
 _NEAR_ENOUGH = 1.2  # between a limit that is slow and one that is not
@@ -54,11 +53,15 @@ class Outlook:
     def _simplified(self) -> Graph:
         return simplified(self.graph)
 
+    @property
+    def _must_recompute(self) -> bool:
+        return self.request.recompute is True and bool(self.graph.heads)
+
     @cached_property
     def _is_forced(self) -> bool:
         """Whether the step runs by a plan in any room."""
         values = (value for node in self.graph.nodes for value in node.outputs)
-        is_asked = bool(self.request.micro_batches) or (self.request.recompute is True and bool(self.graph.heads))
+        is_asked = bool(self.request.micro_batches) or self._must_recompute
         return is_asked or any(math.prod(value.shape) > MOST_ELEMENTS for value in values)
 
     @cached_property
@@ -83,7 +86,7 @@ class Outlook:
         )
         margin = max(self.budget.fixed_margin, GENERATOR_BYTES)
         return self.budget._replace(
-            total=limit, limit=limit, capacity=_BOUNDLESS, persistent=persistent, fixed_margin=margin, ceiling=None
+            total=limit, limit=limit, capacity=BOUNDLESS, persistent=persistent, fixed_margin=margin, ceiling=None
         )
 
     def _request(self, room: int) -> Request:
@@ -181,8 +184,8 @@ class Outlook:
         return Plan((rows,), False, budget.taken + self._need_as_written, limit, explanations.FITS)
 
     def describe(self, solution: Solution, rows: int) -> Plan:
-        is_fixed, is_asked = bool(self.request.micro_batches), self.request.recompute is True and bool(self.graph.heads)
-        return plan_of(solution, explanations.reason(solution, is_fixed, is_asked), rows)
+        why = explanations.reason(solution, bool(self.request.micro_batches), self._must_recompute)
+        return plan_of(solution, why, rows)
 
     def curve(self, rows: int, points: int) -> Iterator[Plan]:
         """From the least limit that works to the ample one, in equal ratios. Empty if none works."""

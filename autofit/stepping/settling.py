@@ -81,6 +81,11 @@ def _tenants(holdings: Sequence[Holding], leaves: Mapping[Value, Tensor], device
     ]
 
 
+def _with_tenants_here(graph: Graph, leaves: Mapping[Value, Tensor], tenants: Sequence[Tenant]) -> Graph:
+    """Only the leaves that cannot come to the card stay away."""
+    return graph.residing(away_among(leaves).difference(*(tenant.leaves for tenant in tenants)))
+
+
 def apart_from_tenants(
     keeper: Keeper, graph: Graph, leaves: Mapping[Value, Tensor], devices: Sequence[str], budget: Budget
 ) -> tuple[Graph, Budget, list[Tenant]]:
@@ -103,8 +108,7 @@ def apart_from_tenants(
         optimizer=max(0, here.optimizer - states),
         other_nets=here.other_nets - others,
     )
-    movable = {value for tenant in tenants for value in tenant.leaves}
-    return graph.residing(away_among(leaves) - movable), budget._replace(persistent=persistent), tenants
+    return _with_tenants_here(graph, leaves, tenants), budget._replace(persistent=persistent), tenants
 
 
 def settle(
@@ -130,8 +134,7 @@ def settle(
     here = sum(keeper.bytes_here(devices[0], each) for each in holdings)
     spare = budget._replace(total=budget.total + here).room - budget.unforeseen
     least = max(keeper.reserved.get(devices[0], 0), int(_GROWTH * max(0, budget.room)) * must_grow)
-    movable = {value for tenant in tenants for value in tenant.leaves}
-    sharing = share_card(graph.residing(away_among(leaves) - movable), tenants, max(1, spare), least, request_for)
+    sharing = share_card(_with_tenants_here(graph, leaves, tenants), tenants, max(1, spare), least, request_for)
     staying, has_moved = {(holdings[at].param, holdings[at].is_state) for at in sharing.staying}, False
     for device in devices:
         own = keeper.holdings(device)
