@@ -18,7 +18,7 @@ from mxnet.ndarray import NDArray
 
 from ..graph import traits
 from ..graph.graph import Graph
-from ..graph.nodes import Node, Operator, Spec, Value
+from ..graph.nodes import Node, Spec, Value
 from ..graph.operators import record_of
 from ..graph.rematerialization import TRIFLE
 from ..graph.rows import Interval, Rows, Split
@@ -29,6 +29,7 @@ from ..splitting.rewrites import looked_up
 from ..tracing.snapshots import Snapshot
 from ..tracing.tape import Tensor
 from .gradients import is_sparse
+from .workspaces import for_one_run
 
 _ROWS, _SIDE, _SIDE_OF_A_VOLUME = 2, 16, 4
 _LARGE_WEIGHT = 1 << 20  # bytes
@@ -204,11 +205,6 @@ def _key(value: Value, tensor: Tensor, nodes: Sequence[Node]) -> Hashable:
     return value.spec._replace(device=value.spec.device[:3]), is_sparse(tensor), *uses
 
 
-def untuned(op: Operator) -> Operator:
-    """A search for cuDNN's best algorithm is not worth it for one run."""
-    return op.with_attrs(cudnn_tune="off") if record_of(op).is_tuned else op
-
-
 def _variables(nodes: Sequence[Node], leaves: Mapping[Value, Tensor]) -> dict[Value, tuple[NDArray, NDArray]]:
     """The data and the gradient's buffer of each parameter that these read, or of the few rows that stand for it."""
     origins = {value.origin for value in leaves}
@@ -235,7 +231,7 @@ def _gradients(
             is_variable = value.requires_grad and value not in arrays
             inputs.append(graphs.as_variable(array, unallocated(value.spec)) if is_variable else array)
         with mx.autograd.record(node.training):
-            heads += invoking.apply(untuned(node.op), node.is_view, inputs, node.outputs[0].spec)
+            heads += invoking.apply(for_one_run(node), node.is_view, inputs, node.outputs[0].spec)
     graphs.backward(heads, [made_up(spec_of(head), low=-0.5) for head in heads], retain=False, train_mode=True)
     found: dict[int | None, Any] = {}
     for value, (_, buffer) in variables.items():

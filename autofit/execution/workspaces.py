@@ -6,7 +6,7 @@ A step that runs eagerly gets the figure from a trial. A planned step tells cuDN
 from __future__ import annotations
 
 import os
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Dict, Iterator
 
 import mxnet as mx
@@ -14,6 +14,7 @@ import mxnet as mx
 from ..devices import recovery
 from ..graph.kernels.backend import SLAB, Backend
 from ..graph.nodes import Node, Operator
+from ..graph.operators import record_of
 from ..graph.traits import is_tuned, workspace
 from ..internals import calling, graphs, native
 from ..internals.arrays import context_of, zeros
@@ -90,17 +91,31 @@ def _for_tensor_cores(node: Node) -> int:
     return MIB + sum(value.nbytes for value in (*node.inputs[:2], node.outputs[0]))
 
 
-def confined(backend: Backend, room: int) -> Backend:
-    """A plan decides what cuDNN may take, and gives it no more than a share of the room."""
-    most = max(_LEAST_WORKSPACE, int(room * _WORKSPACE_SHARE))
+@dataclass(frozen=True)
+class _Allowance:
+    """Equal ones make equal backends, so that searches can share what they have worked out."""
 
-    def allowed(node: Node, is_backward: bool) -> int | None:
+    backend: Backend
+    most: int
+
+    def __call__(self, node: Node, is_backward: bool) -> int | None:
         if not _can_be_confined(node):
             return None
         wanted = _for_tensor_cores(node) if node.inputs[0].spec.dtype.itemsize == 2 else MIB
-        return min(most, max(wanted, workspace(node, backend, is_backward)))
+        return min(self.most, max(wanted, workspace(node, self.backend, is_backward)))
 
-    return replace(backend, measured_workspace=allowed) if backend.gpu else backend
+
+def confined(backend: Backend, room: int) -> Backend:
+    """A plan decides what cuDNN may take, and gives it no more than a share of the room."""
+    allowance = _Allowance(backend, max(_LEAST_WORKSPACE, int(room * _WORKSPACE_SHARE)))
+    return replace(backend, measured_workspace=allowance) if backend.gpu else backend
+
+
+def for_one_run(node: Node) -> Operator:
+    """Neither a search for cuDNN's best algorithm nor room for it is worth having."""
+    if _can_be_confined(node):
+        return _within(node.op, _LEAST_WORKSPACE, searches=False)
+    return node.op.with_attrs(cudnn_tune="off") if record_of(node.op).is_tuned else node.op
 
 
 def widen(program: Program, spare: int) -> None:

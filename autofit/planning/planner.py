@@ -164,7 +164,8 @@ class Planner:
         policies = [FIXED_POLICY, *[POLICY[1:]] * self._request.may_lower] if Fact.FIXED in facts else [POLICY]
         for policy in policies:
             # Operators need a little less when they run one by one.
-            for ways in policy, [way._replace(is_lean=True, compiles=False) for way in policy]:
+            rounds = [policy, [way._replace(is_lean=True, compiles=False) for way in policy]]
+            for ways in [self._promising(policy)] if self._request.most_slowdown else rounds:
                 self._follow(ways, facts)
                 if self._seconds:
                     return self._too_large
@@ -187,11 +188,21 @@ class Planner:
         }
         return functools.reduce(Fact.__or__, (fact for fact, holds in holding.items() if holds), Fact.NONE)
 
+    def _worth(self, way: Way) -> float:
+        return way.on_a_card if self._request.config.backend.gpu else way.on_a_cpu
+
+    def _promising(self, policy: Sequence[Way]) -> Sequence[Way]:
+        """Only the policy's end is left out, so that a full search does at least as well."""
+        most = self._request.most_slowdown or math.inf
+        return policy[: 1 + max(at for at, way in enumerate(policy) if self._worth(way) <= most)]
+
     def _follow(self, policy: Sequence[Way], facts: Fact) -> None:
-        is_a_card = self._request.config.backend.gpu
+        most = self._request.most_slowdown
         for way in policy:
             is_allowed = way.needs in facts and not way.unless & facts
-            worth = way.on_a_card if is_a_card else way.on_a_cpu
+            worth = self._worth(way)
+            if most and self._best <= most * self._plain:
+                return
             is_worth_it = self._request.spares_time and self._best > worth * self._plain + self._inevitable
             if is_allowed and (is_worth_it or not self._seconds):
                 self._try(way)

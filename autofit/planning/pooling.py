@@ -12,12 +12,19 @@ import functools
 import operator
 from typing import Counter, Iterable, Iterator
 
+from ..graph.graph import Graph
+from ..graph.memory import Backend
 from ..graph.nodes import Value
 from .program import Action, Configuration, Program, Stage
 from .scheduling import is_spilled
 
 _RACES = 1.03  # the engine frees some arrays late, and each new overlap adds a block for good
 Blocks = Counter[int]  # how many there are of each size
+
+
+def is_pooled(graph: Graph, backend: Backend) -> bool:
+    """Whether the pool's refills count toward a step's time. Only those of training do."""
+    return backend.gpu and backend.pool != "Unpooled" and bool(graph.heads)
 
 
 def sizes_of(values: Iterable[Value], config: Configuration) -> collections.Counter[int]:

@@ -21,4 +21,5 @@ class Request:
     may_lower: bool = False  # a fixed size that does not fit
     may_offload: bool = True
     pool_room: int | None = None  # what a card's pool may hold without being emptied
+    most_slowdown: float | None = None  # any plan as fast as this will do, and no slower one
     lean_backend: Backend | None = None  # a card's, with the least workspace

@@ -28,7 +28,7 @@ from ..tracing.templates import outputs_of
 from ..tracing.threads import thread
 from . import rules
 from .decomposing import run_decomposed
-from .slices import AT_ONCE, Batch, Pace, overlap
+from .slices import AT_ONCE, Batch, Pace, Traffic, overlap
 
 _COPY = Operator("_copyto")
 _LARGE_SHARE = 1 / 16  # of the room
@@ -66,6 +66,7 @@ class Operators:
         """`require` brings arrays to their device for good. `room` is what a device has for slices."""
         # By device, the numbers of elements in the weights of which it has no room for copies.
         self.watched: dict[str, AbstractSet[int]] = {}
+        self.traffic: dict[str, Traffic] = {}  # by device, since it was last cleared
         self._require, self._room, self._thread = require, room, _Thread()
         self._patches: contextlib.ExitStack | None = None
         self._paces: dict[str, Pace] = collections.defaultdict(Pace)
@@ -117,7 +118,8 @@ class Operators:
         if (batch := self._thread.batch) is not None:
             self._thread.batch = None
             with mx.autograd.pause(mx.autograd.is_training()):
-                batch.run()
+                moved, before = batch.run(), self.traffic.get(batch.device, Traffic())
+            self.traffic[batch.device] = Traffic(before.up + moved.up, before.down + moved.down)
 
     def copy(self, source: NDArray, target: NDArray) -> None:
         """Through the card, which is faster than one core of the host."""

@@ -58,6 +58,13 @@ class _Call(NamedTuple):
     outputs: Sequence[_Use]
 
 
+class Traffic(NamedTuple):
+    """Bytes between the host and a card."""
+
+    up: int = 0
+    down: int = 0
+
+
 class Pace:
     """Shared by all batches on one device, so that together they take no more memory than one."""
 
@@ -151,7 +158,7 @@ class Batch:
         nbytes = 1 << max(1, min(_LARGEST_SLICE, room * largest // peak)).bit_length() - 1
         return min(self._rows, max(1, self._rows * nbytes // largest))
 
-    def run(self) -> None:
+    def run(self) -> Traffic:
         operands = list(self._operands.values())
         cut = [each for each in operands if each.is_cut]
         leaving = [each for each in cut if each.is_apart and each.is_written and each.is_held]
@@ -170,6 +177,8 @@ class Batch:
             invoke(_COPY, [_cast(total, operand.spec.dtype)], operand.array)
         if sources:
             fences.fence(bases, aliases)
+        sent = (each for each in leaving if places.is_off_the_card(each.array))
+        return Traffic(sum(e.spec.nbytes for e in operands if e.is_fetched), sum(each.spec.nbytes for each in sent))
 
     def _fetched(self, operand: _Operand) -> NDArray:
         if not operand.is_fetched:

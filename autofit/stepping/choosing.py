@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import collections
-from dataclasses import replace
-from typing import Hashable
+from typing import Hashable, Sequence
 
 from ..devices.accounts import Need
-from ..internals.arrays import computing_device
+from ..graph.graph import Graph
+from ..graph.nodes import ancestors
 from ..sizes import MIB
 from . import settling
+from .budget import Budget
 from .decisions import CompiledPlan, Decision
-from .outlook import Outlook
 from .runtime import Runtime
-from .searching import Search, outlook_of, request_for, spilled_by
+from .searching import Search, spilled_by
+from .situations import Situation
 from .work import Work
 
 _MOST_CHOICES = 128
@@ -24,6 +25,24 @@ _EXTRAS_SHARE = 1 / 16  # of the budget, for held values that may push weights o
 def _suits(choice: CompiledPlan, room: int, circumstances: object) -> bool:
     most = max(choice.room, 0) * _NOTABLY_MORE + MIB
     return choice.circumstances == circumstances and min(choice.program.need, choice.room) <= room <= most
+
+
+def _may_displace_weights(work: Work, budget: Budget) -> bool:
+    return sum(value.nbytes for value in work.graph.extras) <= _EXTRAS_SHARE * budget.total
+
+
+def _taken_by_extras(graph: Graph) -> int:
+    """They themselves, and all that is computed for them alone."""
+    needed = ancestors((*graph.heads, *graph.targets))
+    own = {value for node in graph.nodes if node not in needed for value in node.outputs}
+    return sum(value.nbytes for value in own.union(graph.extras))
+
+
+def _key(work: Work, group: frozenset[str], situation: Situation) -> Hashable:
+    adding = frozenset(value.origin for value, tensor in situation.leaves.items() if tensor.grad_req == "add")
+    invocations = work.snapshot.invocations
+    calls = tuple((each.fitting and each.fitting.serial, each.recording, each.is_net) for each in invocations)
+    return work.key, group, adding, calls, frozenset(value.origin for value in settling.away_among(situation.leaves))
 
 
 class Chooser:
@@ -42,103 +61,66 @@ class Chooser:
             return (lesser, decisions) if version == self._runtime.version else self.decisions(work)
         return work, list(filter(None, found))
 
-    def outlook(self, work: Work, group: frozenset[str]) -> tuple[str, Outlook]:
-        """With the device that it is for."""
-        runtime, snapshot, graph = self._runtime, work.snapshot, work.graph.on_devices(group)
-        leaves, limit = (
-            list(map(snapshot.tensor_of, snapshot.leaves)),
-            runtime.options_of(snapshot.invocations).memory_limit,
-        )
-        budgets = {each: runtime.tracker.budget(each, leaves, limit, _kept_bytes(work)) for each in _devices_of(group)}
-        devices = sorted(budgets, key=lambda device: budgets[device].room)
-        request = request_for(runtime, snapshot, graph, runtime.tracker.account(devices[0]), 0)
-        return devices[0], outlook_of(runtime, snapshot, graph, devices, budgets[devices[0]], request)
-
     def _decision(self, work: Work, group: frozenset[str]) -> Decision | None:
-        runtime, snapshot, is_training = self._runtime, work.snapshot, bool(work.graph.heads)
-        leaves = {value: snapshot.tensor_of(value) for value in snapshot.leaves}
-        limit = runtime.options_of(snapshot.invocations).memory_limit
-        devices, kept = _devices_of(group), _kept_bytes(work)
-        settling.prepare(runtime.keeper, leaves.values(), is_training)
-        budgets = {device: runtime.tracker.budget(device, leaves.values(), limit, kept) for device in devices}
-        in_order = sorted(devices, key=lambda device: budgets[device].room)
-        tightest = in_order[0]
-        account, budget = runtime.tracker.account(tightest), budgets[tightest]
-        history = runtime.history(snapshot.invocations, account, budget, is_training)
-        budget = runtime.chastened(budget, account, history)
-        room = budget.allowed
-        adding = frozenset(value.origin for value, tensor in leaves.items() if tensor.grad_req == "add")
-        calls = tuple(
-            (each.fitting and each.fitting.serial, each.recording, each.is_net) for each in snapshot.invocations
-        )
-        away = settling.away_among(leaves)
-        key = work.key, group, adding, calls, frozenset(value.origin for value in away)
-        choice = self._choices.pop(key, None)
-        if self._too_large.get(key, (-1, 0)) >= (runtime.version, room):
-            return None
-        options = [each.fitting.options for each in snapshot.invocations if each.fitting] or runtime.tracker.defaults
-        has_failed = account.ceilings[is_training].nbytes is not None
-        circumstances = options, len(runtime.fittings()), has_failed, budget.total, budget.persistent.trained
-        is_unsettled = not runtime.keeper.unsettled.isdisjoint(devices)
-        if is_unsettled or choice is None or not _suits(choice, room, circumstances):
-            self.searches += 1
-            traced, keeper = work.graph.on_devices(group), runtime.keeper
-            if any([keeper.release_gradients(each, lambda param: not keeper.is_trained(param)) for each in devices]):  # noqa: C419
-                return self._decision(work, group)
-
-            def settle(must_grow: bool) -> bool:
-                keeper.lend(tensor.param for call in snapshot.calls if call.result for tensor in call.inputs)
-                own = {value: tensor for value, tensor in leaves.items() if value.spec.device in group}
-                with runtime.reporter.progress(lambda: "sharing the card between the weights and the step"):
-                    return settling.settle(
-                        keeper,
-                        traced,
-                        own,
-                        in_order,
-                        lambda: runtime.chastened(
-                            runtime.tracker.budget(tightest, leaves.values(), limit, kept), account, history
-                        ),
-                        lambda room: replace(
-                            request_for(runtime, snapshot, traced, account, room),
-                            pool_room=room if is_training and account.backend.pool != "Unpooled" else None,
-                        ),
-                        must_grow,
-                    )
-
-            if is_unsettled:
-                if sum(value.nbytes for value in work.graph.extras) > _EXTRAS_SHARE * budget.total:
-                    return None
-                settle(must_grow=False)
-                keeper.unsettled.difference_update(devices)
-                return self._decision(work, group)
-            search = Search(runtime, snapshot, traced, in_order, budget)
-            if not search.fits and not search.fixed and work.graph.extras:
-                self._too_large = {**dict(list(self._too_large.items())[-_MOST_CHOICES:]), key: (runtime.version, room)}
+        """None if there is no room for the work's extras."""
+        runtime = self._runtime
+        while True:
+            situation = Situation(runtime, work, group)
+            budget, key = situation.budget, _key(work, group, situation)
+            choice = self._choices.pop(key, None)
+            if self._too_large.get(key, (-1, 0)) >= (runtime.version, budget.allowed):
                 return None
-            if keeper.serves(tightest):
-                if search.wants_room and runtime.options_of(snapshot.invocations).splits and settle(must_grow=True):
-                    return self._decision(work, group)
-            elif not search.fits and not search.fixed:
-                lacking = max(search.excess, budget.persistent.update - budget.room)
-                if is_training and lacking < budget.persistent.optimizer and runtime.offload_states(tightest):
-                    return self._decision(work, group)
-            choice = search.choice(circumstances, has_died=room == history.fatal)
-        runtime.claims.claim(runtime.spill(tightest), spilled_by(choice.program))
+            circumstances = self._circumstances(situation)
+            is_unsettled = not runtime.keeper.unsettled.isdisjoint(situation.devices)
+            if not is_unsettled and choice is not None and _suits(choice, budget.allowed, circumstances):
+                return self._adopted(situation, key, choice)
+            self.searches += 1
+            if self._releases_idle_gradients(situation.devices):
+                continue
+            if is_unsettled:
+                if not _may_displace_weights(work, budget):
+                    return None
+                situation.settle(must_grow=False)
+                runtime.keeper.unsettled.difference_update(situation.devices)
+                continue
+            search = Search(situation)
+            if not search.fits and not search.fixed and work.graph.extras:
+                # A search that finds nothing is the longest, so none is repeated for a gain that cannot be enough.
+                is_in_vain = search.excess > _taken_by_extras(situation.graph) and _may_displace_weights(work, budget)
+                if is_in_vain and self._makes_room(situation, search):
+                    continue
+                recent = list(self._too_large.items())[-_MOST_CHOICES:]
+                self._too_large = dict([*recent, (key, (runtime.version, budget.allowed))])
+                return None
+            if not self._makes_room(situation, search):
+                return self._adopted(situation, key, search.choice(circumstances))
+
+    def _circumstances(self, situation: Situation) -> object:
+        """What a plan depends on, beside its graph and its room."""
+        runtime, budget, invocations = self._runtime, situation.budget, situation.snapshot.invocations
+        options = [each.fitting.options for each in invocations if each.fitting] or runtime.tracker.defaults
+        return options, len(runtime.fittings()), situation.has_failed, budget.total, budget.persistent.trained
+
+    def _releases_idle_gradients(self, devices: Sequence[str]) -> bool:
+        keeper = self._runtime.keeper
+        released = [keeper.release_gradients(each, lambda param: not keeper.is_trained(param)) for each in devices]
+        return any(released)
+
+    def _makes_room(self, situation: Situation, search: Search) -> bool:
+        """By moving weights or state off the device, if the search calls for that."""
+        budget = situation.budget
+        if self._runtime.keeper.serves(situation.device):
+            return search.wants_room and situation.options.splits and situation.settle(must_grow=True)
+        if search.fits or search.fixed or not situation.is_training:
+            return False
+        lacking = max(search.excess, budget.persistent.update - budget.room)
+        return lacking < budget.persistent.optimizer and self._runtime.offload_states(situation.device)
+
+    def _adopted(self, situation: Situation, key: Hashable, choice: CompiledPlan) -> Decision:
+        self._runtime.claims.claim(self._runtime.spill(situation.device), spilled_by(choice.program))
         self._choices[key] = choice
         if len(self._choices) > _MOST_CHOICES:
             self._choices.popitem(last=False)
         demand = choice.program.demand
-        return Decision(devices, Need(choice, demand.peak, demand.workspace, demand.cached), budget, history, choice)
-
-
-def _devices_of(group: frozenset[str]) -> list[str]:
-    """Those whose memory counts."""
-    devices = sorted({computing_device(device) for device in group})
-    return [device for device in devices if device.startswith("gpu")] or devices
-
-
-def _kept_bytes(work: Work) -> int:
-    """Of masks, and of nodes that have run once and hold what their backward pass needs."""
-    done = (work.snapshot.nodes[origin] for origin in work.graph.done)
-    masks = sum(call.mask.nbytes for call in work.snapshot.calls if call.mask)
-    return masks + sum(value.nbytes for node in done for value in (*node.inputs, *node.outputs) if not value.name)
+        need = Need(choice, demand.peak, demand.workspace, demand.cached)
+        return Decision(situation.devices, need, situation.budget, situation.history, choice)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Mapping, NamedTuple, Sequence
+from typing import Callable, Mapping, NamedTuple, Sequence
 
 from ..devices.accounts import Need
 from ..execution.lowering import Executables
@@ -30,9 +30,10 @@ class CompiledPlan:
     room: int
     circumstances: object
     plans: Mapping[int, Plan]  # by the invocation's number
-    warnings: Sequence[tuple[str, str]]
+    warnings: dict[str, Callable[[], str]]  # yet to be given; one takes a search, and the plan may never run
     is_fixed: bool
     limits: Limits
+    plain_seconds: float  # of plain Gluon's step
     executables: Executables = field(default_factory=Executables)
     has_run: bool = False
     compiles: bool = True  # until a compiled graph of its has raised an error

@@ -49,15 +49,25 @@ class Solution(NamedTuple):
         return work + _SHARE_OF_REFILLS * (seconds_of(self.program, self.request) - work)
 
     @property
+    def plain_seconds(self) -> float:
+        """Of plain Gluon's step, with its update."""
+        backend = self.program.config.backend
+        return costs.of_plain_gluon(self.graph, backend) + _of_the_update(backend, self.budget, self.away)
+
+    @property
     def slowdown(self) -> float:
         backend = self.program.config.backend
         plain = costs.of_plain_gluon(self.graph, backend)
         return slowdown(self.seconds, plain, backend, self.budget, self.away, self.updated * bool(self.graph.heads))
 
 
+def _of_the_update(backend: Backend, budget: Budget, away: int) -> float:
+    return costs.of_adding(budget.persistent.trained + away, backend)
+
+
 def slowdown(seconds: float, plain: float, backend: Backend, budget: Budget, away: int, updated: int) -> float:
     """From the seconds of forward and backward. A card updates beside its transfers, which go both ways at once."""
-    update = costs.of_adding(budget.persistent.trained + away, backend)
+    update = _of_the_update(backend, budget, away)
     moving = costs.of_moving(updated * (1 if backend.gpu else 2), backend)
     return max(1.0, (seconds + max(update, moving)) / (plain + update))
 

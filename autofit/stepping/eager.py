@@ -97,7 +97,7 @@ def _model_of(graph: Graph, snapshot: Snapshot) -> Callable[[Backend], Footprint
 
 def _arrays(found: Footprint, graph: Graph) -> int:
     """Their peak, without those that a static graph keeps."""
-    return max(found.forward, found.backward + sum(head.nbytes for head in _heads_of(graph))) - found.static
+    return found.peak_with(_heads_of(graph)) - found.static
 
 
 class Eager:

@@ -252,11 +252,14 @@ def is_slow(
     return text + fast * for_batchnorm
 
 
+def some_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:_MOST_NAMES]) + f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+
+
 def mended_slopes(names: Sequence[str]) -> str:
-    which = ", ".join(names[:_MOST_NAMES]) + f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
     return (
-        f"Hybridized, plain MXNet gives PReLU a wrong gradient for its slope ({which}). autofit gives the true one, "
-        "which is that of the net without hybridize(), so this run differs from a plain one."
+        f"Hybridized, plain MXNet gives PReLU a wrong gradient for its slope ({some_of(names)}). autofit gives the "
+        "true one, which is that of the net without hybridize(), so this run differs from a plain one."
     )
 
 

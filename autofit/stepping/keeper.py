@@ -25,6 +25,7 @@ from ..internals.arrays import allocated, computing_device, context_of, spec_of
 from ..internals.calling import invoke
 from ..internals.weak_storage import WeakStorage
 from ..residence.operators import Operators
+from ..residence.slices import Traffic
 from ..sizes import MIB
 from ..tracing.tape import Tape
 from ..tracing.threads import untraced
@@ -62,6 +63,7 @@ class Keeper:
         self.reserved: dict[str, int] = {}  # the room that the plans so far were given
         self.differentiated: weakref.WeakSet[Parameter] = weakref.WeakSet()
         self.lent: set[int] = set()  # storages that a graph of MXNet's holds, until the next update
+        self.scripts_traffic: dict[str, Traffic] = {}  # of its own operators, between the last two updates
         self._required: dict[int, WeakStorage] = {}
         self._rooms: dict[str, int] = {}
         self._is_watched: set[str] = set()  # for the present rooms
@@ -179,6 +181,7 @@ class Keeper:
     def _moving(self) -> Iterator[None]:
         with untraced(), mx.autograd.pause():
             self.operators.flush()
+            self.operators.traffic, self.scripts_traffic = {}, {}
             recovery.wait()
             casts.forget_casts()
             self._tracker.shed()  # static graphs know their weights' addresses
@@ -335,9 +338,11 @@ class Keeper:
 
     def update_in_slices(self, trainer: Trainer, update: Callable[[], None]) -> None:
         """It has ended when this returns, so that a failure can be told for what it is."""
+        self.scripts_traffic = dict(self.operators.traffic)
         try:
             with self._crowding(self._lacking_room(trainer)), recovery.attempt(), self.operators.gathering():
                 update()
+            self.operators.traffic.clear()
             stores.share_counts(trainer)
         except recovery.AllocationFailed as failure:
             raise OutOfMemoryError(explanations.update_cut_short(f"An allocation failed ({failure.cause})")) from None

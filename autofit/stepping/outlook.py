@@ -16,6 +16,7 @@ from ..graph.memory import Backend, footprint
 from ..internals.native import GENERATOR_BYTES
 from ..planning.plan import Plan
 from ..planning.planner import Planner, upgraded
+from ..planning.pooling import is_pooled
 from ..planning.program import MOST_ELEMENTS
 from ..planning.request import Request
 from ..planning.residents import Tenant, is_worth_moving, share_card
@@ -72,7 +73,7 @@ class Outlook:
         outputs = [value for value in (*graph.targets, *graph.extras, *graph.heads) if value.node is not None]
         heads = [value for value in graph.heads if value.node is not None]
         found = footprint(graph.nodes, self.backend, outputs=outputs, heads=heads, eager=True)
-        return max(found.forward, found.backward + sum(each.nbytes for each in heads)) + found.workspace + found.cached
+        return found.peak_with(heads) + found.workspace + found.cached
 
     def _budget(self, limit: int, staying: Sequence[Tenant]) -> Budget:
         here = self.budget.persistent
@@ -90,12 +91,12 @@ class Outlook:
         )
 
     def _request(self, room: int) -> Request:
-        backend, is_pooled = self.backend, self.backend.gpu and self.backend.pool != "Unpooled" and self.graph.heads
+        backend, pool_room = self.backend, (room - self.budget.inputs) * len(self.graph.busy_devices)
         return replace(
             self.request,
-            config=replace(self.request.config, backend=workspaces.confined(backend, room), memo={}),
+            config=replace(self.request.config, backend=workspaces.confined(backend, room)),
             room=room,
-            pool_room=(room - self.budget.inputs) * len(self.graph.busy_devices) if is_pooled else None,
+            pool_room=pool_room if is_pooled(self.graph, backend) else None,
             lean_backend=workspaces.confined(backend, 0),
         )
 
@@ -169,11 +170,11 @@ class Outlook:
 
     def fast_enough(self, slow: int) -> int | None:
         """A limit above that one, at which the step is no longer notably slow."""
-        fast = self.ample
-        if fast <= slow or (self._is_forced and self.solve(fast).slowdown > NOTABLY_SLOW):
+        fast, hasty = self.ample, replace(self, request=replace(self.request, most_slowdown=NOTABLY_SLOW))
+        if fast <= slow or (self._is_forced and hasty.solve(fast).slowdown > NOTABLY_SLOW):
             return None
         while fast > _NEAR_ENOUGH * slow and (middle := _in_mebibytes(math.sqrt(slow * fast))) < fast:
-            is_fast = self.works(found := self.solve(middle)) and found.slowdown <= NOTABLY_SLOW
+            is_fast = self.works(found := hasty.solve(middle)) and found.slowdown <= NOTABLY_SLOW
             slow, fast = (slow, middle) if is_fast else (middle, fast)
         return fast
 

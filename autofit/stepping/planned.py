@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+from dataclasses import replace
 from typing import ContextManager, Mapping, Sequence
 
 import mxnet as mx
@@ -21,6 +22,8 @@ from ..execution.run import Run
 from ..graph.nodes import Node
 from ..internals import compiling, graphs, native
 from ..internals.errors import lacks_an_algorithm
+from ..planning import costs
+from ..planning.plan import Plan
 from ..tracing.tape import Call, Tensor, calls_behind
 from . import explanations
 from .choosing import Chooser
@@ -157,10 +160,22 @@ class Planned:
             if all(map(runtime.admit, decisions)):
                 return chosen, decisions
 
+    def _plans(self, decision: Decision) -> Mapping[int, Plan]:
+        """With what the script itself did to weights on the host before the last update, such as clipping."""
+        choice, traffic = decision.choice, self._runtime.keeper.scripts_traffic.get(decision.device)
+        if not (traffic and choice.program.graph.heads):
+            return choice.plans
+        # Uploads and downloads go on at once.
+        more = costs.of_moving(max(traffic), choice.program.config.backend) / choice.plain_seconds
+        return {
+            number: replace(plan, slowdown=plan.slowdown + more, moved=plan.moved + sum(traffic))
+            for number, plan in choice.plans.items()
+        }
+
     def _publish(self, work: Work, decisions: Sequence[Decision], quietly: bool = False) -> None:
         runtime, invocations = self._runtime, work.snapshot.invocations
         plans = sorted(
-            (number, decision.device, plan) for decision in decisions for number, plan in decision.choice.plans.items()
+            (number, decision.device, plan) for decision in decisions for number, plan in self._plans(decision).items()
         )
         told = set()  # a step's other blocks, such as a teacher or a net's children, have the same plan
         for number, device, plan in sorted(plans, key=lambda each: not invocations[each[0]].is_net):
@@ -169,8 +184,11 @@ class Planned:
                 is_repeated = not invocation.is_net and device in told
                 runtime.publish(invocation, plan, device, bool(work.graph.heads), quietly or is_repeated)
                 told.add(device)
-        for key, message in (each for decision in decisions for each in decision.choice.warnings if not quietly):
-            runtime.reporter.warn(key, message)
+        for warnings in (decision.choice.warnings for decision in decisions if not quietly):
+            for key in list(warnings):
+                message = warnings.pop(key)
+                if not runtime.reporter.has_said(key):
+                    runtime.reporter.warn(key, message())
 
     # The execution
 

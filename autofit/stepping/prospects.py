@@ -13,6 +13,7 @@ from ..tracing.tape import Tensor
 from . import explanations
 from .choosing import Chooser
 from .runner import Runner
+from .situations import Situation
 from .work import Backward, Work, gather
 
 _POINTS = 7
@@ -37,7 +38,8 @@ def _prospect(
         return None
     numbers = [number for number in batches if invocations[number].is_net] or list(batches)[:1]
     names = " and ".join(dict.fromkeys(invocations[number].name or "the model" for number in numbers))
-    device, outlook = chooser.outlook(work, group)
+    situation = Situation(runner.runtime, work, group)
+    device, outlook = situation.device, situation.outlook()
     outlook, plan = replace(outlook, as_written=needs.get(device)), untouched.get(device)
     curve: list[Plan] = []
     with reporter.progress(

@@ -15,6 +15,7 @@ from ..errors import AutofitWarning
 from ..execution.check import Status
 from ..internals.interrupts import undoing
 from ..planning.plan import Plan
+from .explanations import some_of
 
 logger = logging.getLogger("autofit")
 SLOW = "slow"  # the key of a notice that goes with the plans, since it tells of no departure from the script
@@ -109,5 +110,5 @@ class Reporter:
         ):
             if names := [name for name, each in statuses.items() if each is status and self._is_new((status, name))]:
                 self.warn(
-                    tuple(names), why.format(", ".join(names)) + " autofit sums it by hand, which keeps training right."
+                    tuple(names), why.format(some_of(names)) + " autofit sums it by hand, which keeps training right."
                 )

@@ -38,6 +38,10 @@ class Footprint(NamedTuple):
             found |= most_at_once(each.lives)
         return found
 
+    def peak_with(self, heads: Sequence[Value]) -> int:
+        """Of a step's arrays, with the gradients from which backward starts."""
+        return max(self.forward, self.backward + sum(head.nbytes for head in heads))
+
     @property
     def cached(self) -> int:
         return sum(self.caches.values())
