@@ -16,6 +16,7 @@ from ..internals.calling import invoke
 from .pacing import Lane
 
 _COPY, _ADD = Operator("_copyto"), Operator("elemwise_add")
+_LEAST_ZEROS = 256 << 10  # bytes at a time, for a gap that is far longer than the spans
 
 
 class Span(NamedTuple):
@@ -203,9 +204,9 @@ class OverlappingSums:
         self._fill_up_to(self._latest.rows.count)
 
     def _fill_up_to(self, row: int) -> None:
+        rows, start, stop, _ = self._latest
+        most = max(stop - start, rows.count * _LEAST_ZEROS // max(1, self._total.spec.nbytes))
         while self._filled < row:
-            span = Span(
-                self._latest.rows, self._filled, min(row, self._filled + self._latest.stop - self._latest.start)
-            )
+            span = Span(rows, self._filled, min(row, self._filled + most))
             self._total.write(self._zeros.read(span), span)
             self._filled = span.stop

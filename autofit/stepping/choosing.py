@@ -71,7 +71,8 @@ class Chooser:
             if self._too_large.get(key, (-1, 0)) >= (runtime.version, budget.allowed):
                 return None
             circumstances = self._circumstances(situation)
-            is_unsettled = not runtime.keeper.unsettled.isdisjoint(situation.devices)
+            # A graph without weights, such as a random draw, would let them fill the room that the next one needs.
+            is_unsettled = situation.has_weights and not runtime.keeper.unsettled.isdisjoint(situation.devices)
             if not is_unsettled and choice is not None and _suits(choice, budget.allowed, circumstances):
                 return self._adopted(situation, key, choice)
             self.searches += 1

@@ -79,7 +79,9 @@ def reason(solution: Solution, fixed: bool, asked: bool, has_failed: bool = Fals
     else:
         text = "recomputation was asked for" if asked else _why_not_whole(solution)
     stages = [stage for stage in program.stages if isinstance(stage, MicroBatches)]
-    text += "; each sample runs in strips" * any(stage.has_halos for stage in stages)
+    strips = (node for stage in stages if stage.has_halos for node in stage.nodes)
+    # An RNN's flat weights are sliced with halos too.
+    text += "; each sample runs in strips" * any(len(node.outputs[0].shape) > 1 for node in strips)
     text += "; the RNN runs stretch by stretch of time" * any(stage.is_a_scan for stage in stages)
     text += "; a large table runs by its columns" * any(stage.is_by_columns for stage in stages)
     for name in sorted({node.op.attrs["of"] for node in program.graph.nodes if node.op.name == MOMENTS}):

@@ -52,6 +52,10 @@ class Situation:
         self.budget = runtime.chastened(budgets[self.device], self.account, self.history)
         self.has_failed = self.account.ceilings[self.is_training].nbytes is not None
 
+    @property
+    def has_weights(self) -> bool:
+        return any(tensor.param is not None for tensor in self.leaves.values())
+
     @cached_property
     def graph(self) -> Graph:
         """As traced."""
