@@ -119,7 +119,8 @@ class Operators:
             self._thread.batch = None
             with mx.autograd.pause(mx.autograd.is_training()):
                 moved, before = batch.run(), self.traffic.get(batch.device, Traffic())
-            self.traffic[batch.device] = Traffic(before.up + moved.up, before.down + moved.down)
+            if not self._thread.pins:  # arrays that last are made once
+                self.traffic[batch.device] = Traffic(before.up + moved.up, before.down + moved.down)
 
     def copy(self, source: NDArray, target: NDArray) -> None:
         """Through the card, which is faster than one core of the host."""

@@ -152,7 +152,7 @@ SCRIPTS = {
         f"{_CLASSIFIER} -j 0 --model r2plus1d_resnet18_kinetics400 --lr 0.001 --dataset custom --data-dir . "
         "--val-data-dir . --train-list clips.txt --val-list clips.txt --new-height 128 --new-width 171",
         Size(16, "--input-size 112 --new-length 16"),
-        Size(8, "--input-size 64 --new-length 8", batches=1),
+        Size(8, "--input-size 48 --new-length 4", batches=1),
         imports=("mxboard",),
     ),
     "depth": _gluoncv(

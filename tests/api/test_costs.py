@@ -11,7 +11,8 @@ from mxnet.gluon import nn, rnn
 
 import autofit
 from autofit.execution.executor import Executor
-from autofit.sizes import parse_size
+from autofit.internals import places
+from autofit.sizes import MIB, parse_size
 from autofit.stepping import reporting
 from tests.support import card, nets
 from tests.support.isolation import isolated
@@ -53,6 +54,26 @@ def test_the_trainer_and_an_estimate_agree_on_the_cost(build, shape, limit, is_o
     assert shown.strategy == chosen.strategy and bool(chosen.offloaded) == offloads and chosen.slowdown > 1
     for name in "slowdown", "moved", "offloaded":
         assert getattr(chosen, name) == pytest.approx(getattr(shown, name), rel=0.15)
+
+
+def plan_of_large_weights(clips):
+    with mx.gpu():
+        net, x, y = nets.ready(wide, "hybrid"), nets.numbers(8, 1024), nets.labels(10, 8)
+        with autofit.Trainer(net, "sgd", memory_limit="48MiB") as trainer:
+            for _ in range(3):
+                nets.backward(net, x, y)
+                gradients = [each.grad() for each in nets.trained(net)]
+                if clips:
+                    gluon.utils.clip_global_norm(gradients, 1e-3)
+                trainer.step(len(x))
+            return trainer.plan, sum(4 * each.size for each in gradients if places.is_away(each))
+
+
+def test_the_cost_includes_what_the_script_does_to_gradients_on_the_host():
+    (plain, _), (clipped, away) = (card.on_card(plan_of_large_weights, clips) for clips in (False, True))
+    # They come for the norm, and come and go for the scaling.
+    assert away > 20 * MIB and clipped.moved - plain.moved == pytest.approx(3 * away, rel=0.05)
+    assert clipped.slowdown > 1.1 * plain.slowdown
 
 
 def test_a_step_that_fits_costs_nothing():

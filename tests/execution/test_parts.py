@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from unittest import mock
 
 import numpy as np
 from hypothesis import given
@@ -9,7 +10,8 @@ from hypothesis import strategies as st
 from mxnet import nd
 
 from autofit.execution.offloading import InNumpy, Spill
-from autofit.execution.parts import InMemory, Span
+from autofit.execution.pacing import Lane
+from autofit.execution.parts import InMemory, OverlappingSums, Span
 from autofit.graph.rows import Rows
 from autofit.internals.arrays import spec_of
 
@@ -42,3 +44,12 @@ def test_parts_hold_their_own_rows_and_join_to_the_whole(sizes, before, after, f
         joined.write(part, span)
         joined.add(part, span)
     assert joined.read().dtype == np.dtype(dtype) and np.array_equal(joined.read().asnumpy(), 2 * values)
+
+
+def test_the_gaps_around_a_short_span_are_filled_in_few_pieces():
+    total, count = InMemory(spec_of(whole := nd.ones(1 << 20)), whole), 1 << 20
+    with mock.patch.object(total, "write", wraps=total.write) as write:
+        sums = OverlappingSums(total, Lane("cpu(0)", runs_ahead=False))
+        sums.add(nd.array([2, 3]), Span(Rows(0, 1, count), 700_000, 700_002))
+        sums.finish()
+    assert np.array_equal(whole.asnumpy(), np.pad([2, 3], (700_000, count - 700_002))) and write.call_count < 20

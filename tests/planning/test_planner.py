@@ -67,6 +67,15 @@ def whole_need(graph):
     return planned(graph, 1 << 60).need
 
 
+@few
+@given(st.integers(32, 600), widths, st.booleans(), st.floats(0.02, 0.9))
+def test_a_full_search_does_at_least_as_well_as_a_hasty_one(rows, widths, batchnorm, share):
+    graph = chain(rows, widths, batchnorm)
+    room = int(share * whole_need(graph))
+    full, hasty = planned(graph, room), planned(graph, room, most_slowdown=2)
+    assert hasty.need > room or (full.need <= room and of_program(full) <= of_program(hasty))
+
+
 @given(st.integers(1, 5000), st.integers(1, 64))
 def test_equal_sizes_add_up_and_differ_by_one_at_most(rows, parts):
     sizes = equal_sizes(rows, min(rows, parts))

@@ -11,6 +11,7 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
 import autofit
+from autofit import session
 from autofit.internals import places
 from autofit.sizes import MIB
 from tests.support import card, nets
@@ -394,3 +395,19 @@ def predicting():
 
 def test_prediction_holds_no_gradient_buffers_and_training_can_follow():
     judge(predicting)
+
+
+def away_around_a_draw():
+    net = initialised(deep())
+    train(net, of_deep, steps=1)
+    keeper = session.running().runtime.keeper
+    keeper.reconsider("gpu(0)")
+    with autograd.record():
+        _loss, before = of_deep(net, 1), keeper.bytes_away("gpu(0)")
+        nd.random.uniform(shape=8).asnumpy()
+    return before, keeper.bytes_away("gpu(0)"), set(keeper.unsettled)
+
+
+def test_a_graph_without_weights_does_not_decide_where_they_reside():
+    (before, after, unsettled), _ = fitted(away_around_a_draw)
+    assert before == after and unsettled == {"gpu(0)"}

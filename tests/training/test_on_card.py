@@ -410,6 +410,21 @@ def test_no_trial_of_a_workspace_passes_the_limit():
     assert card.on_card(prediction_with_a_large_workspace, limit, env=env) <= limit
 
 
+def check_of_a_wide_convolution(limit):
+    with mx.gpu():
+        net = nets.ready(lambda: nets.stack(nn.Conv2D(512, 3, padding=1, in_channels=2048), nn.Dense(2)))
+        _trainer = autofit.Trainer(net, "sgd", memory_limit=limit, micro_batch=1)
+        nets.backward(net, nd.zeros((2, 2048, 16, 16)), nd.zeros(2))
+        nd.waitall()
+    return card.read().peak - FIXED_MIB * MIB
+
+
+@pytest.mark.filterwarnings("ignore:MXNet accumulates")
+def test_the_check_of_accumulation_keeps_its_workspace_within_the_limit():
+    env, limit = {**VALUELESS, "MXNET_GPU_MEM_POOL_TYPE": "Unpooled"}, 180 * MIB
+    assert card.on_card(check_of_a_wide_convolution, limit, env=env) <= limit
+
+
 def tanh_layers(count):
     return nets.ready(lambda: nets.stack(*(nn.Dense(256, "tanh", in_units=256) for _ in range(count))))
 
