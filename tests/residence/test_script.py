@@ -402,9 +402,11 @@ def away_around_a_draw():
     train(net, of_deep, steps=1)
     keeper = session.running().runtime.keeper
     keeper.reconsider("gpu(0)")
+    before = keeper.bytes_away("gpu(0)")
     with autograd.record():
-        _loss, before = of_deep(net, 1), keeper.bytes_away("gpu(0)")
-        nd.random.uniform(shape=8).asnumpy()
+        loss = of_deep(net, 1)
+        del loss
+        (nets.numbers(8) + nd.random.uniform(shape=8)).asnumpy()
     return before, keeper.bytes_away("gpu(0)"), set(keeper.unsettled)
 
 
