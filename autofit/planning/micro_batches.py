@@ -62,6 +62,16 @@ def _copied(part: Part, config: Configuration, untidy: AbstractSet[Cut]) -> Iter
     yield from (own for own, source in part.cut.items() if source in untidy and own in graph.differentiated)
 
 
+def _in_halos(tiling: Tiling, values: AbstractSet[Value]) -> dict[Value, int]:
+    """The bytes of each that the parts read beyond its own size."""
+    read: collections.Counter[Value] = collections.Counter()
+    for part, times in tiling.kinds.items():
+        for own, (value, rows) in part.cut.items():
+            if rows and value in values:
+                read[value] += times * own.nbytes
+    return {value: max(0, nbytes - value.nbytes) for value, nbytes in read.items()}
+
+
 class MicroBatches(Stage):
     """A few rows at a time, of the batch or of one sample. Each part goes forward and backward before the next."""
 
@@ -165,6 +175,9 @@ class MicroBatches(Stage):
             sum(each.nbytes for each in values if each in config.offloaded)
             for values in ((*step.reads, *gradients[0]), (*step.makes, *gradients[1]))
         )
+        for value, twice in _in_halos(tiling, config.offloaded).items() if self.has_halos else ():
+            # Where the gradients of two parts overlap, the first comes back to be added to.
+            up, down = up + twice * (1 + (value in gradients[1])), down + twice * (value in gradients[1])
         joined = sum(each.nbytes for each in (*step.makes, *gradients[1]) if each.node and each not in config.offloaded)
         for value in (value for value, rows in tiling.usual.cut.values() if rows is None):  # each part has all of it
             joined += (count - 1) * value.nbytes * (value in gradients[1])

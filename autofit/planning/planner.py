@@ -99,8 +99,7 @@ POLICY = (
 
 def seconds_of(program: Program, request: Request) -> float:
     """A steady step's, with the refills of a card's pool."""
-    calls = 0 if request.pool_room is None else pooling.driver_calls(program, request.pool_room)
-    return costs.of_program(program) + calls * timing.DRIVER_CALL
+    return costs.of_program(program) + sum(pooling.driver_calls(program, request.pool_room)) * timing.DRIVER_CALL
 
 
 def upgraded(program: Program, request: Request) -> Program:

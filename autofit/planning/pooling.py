@@ -10,7 +10,7 @@ from __future__ import annotations
 import collections
 import functools
 import operator
-from typing import Counter, Iterable, Iterator
+from typing import Counter, Iterable, Iterator, NamedTuple
 
 from ..graph.graph import Graph
 from ..graph.memory import Backend
@@ -81,18 +81,26 @@ def pooled_need(program: Program) -> int:
     return pooled_bytes(blocks_of(program)) + program.demand.workspace + program.demand.cached
 
 
-def driver_calls(program: Program, room: int) -> int:
-    """How often a steady step calls cudaMalloc or cudaFree."""
+class DriverCalls(NamedTuple):
+    """The most calls of cudaMalloc and cudaFree in a steady step."""
+
+    between_stages: int = 0
+    within_stages: int = 0  # if each part empties the pool anew
+
+
+def driver_calls(program: Program, room: int | None) -> DriverCalls:
+    if room is None:
+        return DriverCalls()
     steps, room = list(_by_step(program)), room - program.demand.workspace - program.demand.cached
     pool: Blocks = collections.Counter()
     for _ in range(2):  # the second time is a steady step's
-        calls = 0
+        calls = again = 0
         for step, (before, during) in zip(program.steps, steps):
             if pooled_bytes(pool | during) <= room:
                 calls += sum((during - pool).values())
                 pool |= during
             else:
                 own = sum((during - before).values())
-                again = 2 * len(step.stage.sizes or "1") * own if pooled_bytes(during) > room else 0  # in each part
-                calls, pool = calls + sum((pool - before).values()) + own + again, during.copy()
-    return calls
+                again += 2 * len(step.stage.sizes or "1") * own * (pooled_bytes(during) > room)
+                calls, pool = calls + sum((pool - before).values()) + own, during.copy()
+    return DriverCalls(calls, again)

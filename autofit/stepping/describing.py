@@ -13,16 +13,16 @@ from ..graph.operators.own import COEFFICIENTS, STATISTICS
 from ..planning import costs
 from ..planning.micro_batches import MicroBatches
 from ..planning.plan import Plan, equal_sizes
-from ..planning.planner import seconds_of
+from ..planning.pooling import driver_calls
 from ..planning.program import Program, Stage
 from ..planning.request import Request
 from ..planning.scheduling import charges_of
+from ..planning.timing import DRIVER_CALL
 from ..sizes import format_size
 from .budget import Budget
 
 NOTABLY_SLOW = 2  # times plain Gluon's step
-# The planner counts the most calls that a pool can make of the driver. The benchmark's steps make about this share.
-_SHARE_OF_REFILLS = 0.75
+_UNHIDDEN = 0.15  # of the transfers of a card's plan with strips, beyond the model's; fitted on the pace benchmark
 _FEW_GROUPS = 12
 _CUTS = {"strips": "has_halos", "stretches of time": "is_a_scan", "columns": "is_by_columns"}
 
@@ -44,9 +44,12 @@ class Solution(NamedTuple):
 
     @property
     def seconds(self) -> float:
-        """Of forward and backward."""
-        work = costs.of_program(self.program)
-        return work + _SHARE_OF_REFILLS * (seconds_of(self.program, self.request) - work)
+        """Of forward and backward. The planner also fears refills within each part, which seldom come about."""
+        program, backend = self.program, self.program.config.backend
+        refills = driver_calls(program, self.request.pool_room).between_stages * DRIVER_CALL
+        has_strips = backend.gpu and any(isinstance(each, MicroBatches) and each.has_halos for each in program.stages)
+        unhidden = _UNHIDDEN * costs.of_moving(program.demand.moved, backend) * has_strips
+        return costs.of_program(program) + refills + unhidden
 
     @property
     def plain_seconds(self) -> float:
