@@ -168,7 +168,7 @@ def cut_short(how):
             mx.gpu().empty_cache()
             taken.append(card.read().free)  # the engine may have freed more since the last time
             card.others_hold(sum(taken))
-        run(batch)
+        return run(batch)
 
     def disturb():
         slices.Batch.run = disturbed
