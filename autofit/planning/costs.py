@@ -49,6 +49,11 @@ def of_adding(nbytes: int, backend: Backend) -> float:
     return 2 * nbytes / _speeds(backend).traffic
 
 
+def of_operators(count: int, nbytes: int, backend: Backend) -> float:
+    """Of a script's own, which run one by one and together read and write so many bytes."""
+    return together(nbytes / _speeds(backend).traffic, count * timing.HOST_OPERATOR, backend)
+
+
 def of_plain_gluon(graph: Graph, backend: Backend) -> float:
     device, operators = 0.0, 0
     for node in graph.nodes:

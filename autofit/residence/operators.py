@@ -120,7 +120,7 @@ class Operators:
             with mx.autograd.pause(mx.autograd.is_training()):
                 moved, before = batch.run(), self.traffic.get(batch.device, Traffic())
             if not self._thread.pins:  # arrays that last are made once
-                self.traffic[batch.device] = Traffic(before.up + moved.up, before.down + moved.down)
+                self.traffic[batch.device] = Traffic(*map(sum, zip(before, moved)))
 
     def copy(self, source: NDArray, target: NDArray) -> None:
         """Through the card, which is faster than one core of the host."""

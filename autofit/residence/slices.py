@@ -59,10 +59,11 @@ class _Call(NamedTuple):
 
 
 class Traffic(NamedTuple):
-    """Bytes between the host and a card."""
+    """Bytes between the host and a card, and the number of operators that they moved for."""
 
     up: int = 0
     down: int = 0
+    operators: int = 0
 
 
 class Pace:
@@ -178,7 +179,8 @@ class Batch:
         if sources:
             fences.fence(bases, aliases)
         sent = (each for each in leaving if places.is_off_the_card(each.array))
-        return Traffic(sum(e.spec.nbytes for e in operands if e.is_fetched), sum(each.spec.nbytes for each in sent))
+        up, down = sum(each.spec.nbytes for each in operands if each.is_fetched), sum(each.spec.nbytes for each in sent)
+        return Traffic(up, down, len(self._calls))
 
     def _fetched(self, operand: _Operand) -> NDArray:
         if not operand.is_fetched:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import re
+from dataclasses import replace
 from typing import NamedTuple, Sequence
 
 from ..graph.graph import Graph
@@ -18,6 +19,7 @@ from ..planning.program import Program, Stage
 from ..planning.request import Request
 from ..planning.scheduling import charges_of
 from ..planning.timing import DRIVER_CALL
+from ..residence.slices import Traffic
 from ..sizes import format_size
 from .budget import Budget
 
@@ -73,6 +75,15 @@ def slowdown(seconds: float, plain: float, backend: Backend, budget: Budget, awa
     update = _of_the_update(backend, budget, away)
     moving = costs.of_moving(updated * (1 if backend.gpu else 2), backend)
     return max(1.0, (seconds + max(update, moving)) / (plain + update))
+
+
+def with_traffic(plan: Plan, traffic: Traffic, plain: float, backend: Backend) -> Plan:
+    """Plain Gluon, whose step takes `plain` seconds without them, runs the script's operators too, but in place."""
+    moved = traffic.up + traffic.down
+    in_place = costs.of_operators(traffic.operators, moved, backend)
+    # Uploads, downloads and the operators go on at once.
+    ours = max(in_place, costs.of_moving(max(traffic.up, traffic.down), backend))
+    return replace(plan, slowdown=(plan.slowdown * plain + ours) / (plain + in_place), moved=plan.moved + moved)
 
 
 def sizes_of(program: Program, batch: int, other_batches: Sequence[int]) -> tuple[int, ...]:

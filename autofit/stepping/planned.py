@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from dataclasses import replace
 from typing import ContextManager, Mapping, Sequence
 
 import mxnet as mx
@@ -22,7 +21,6 @@ from ..execution.run import Run
 from ..graph.nodes import Node
 from ..internals import compiling, graphs, native
 from ..internals.errors import lacks_an_algorithm
-from ..planning import costs
 from ..planning.plan import Plan
 from ..tracing.tape import Call, Tensor, calls_behind
 from . import explanations
@@ -30,6 +28,7 @@ from .choosing import Chooser
 from .collectives import lacks_peers
 from .decisions import CompiledPlan, Decision
 from .delivery import Delivery, mark_gradients
+from .describing import with_traffic
 from .in_flight import Pass, are_the_only_readers, finished, flying
 from .recalling import Recaller, keeps_all
 from .rollback import saved_statistics
@@ -165,12 +164,8 @@ class Planned:
         choice, traffic = decision.choice, self._runtime.keeper.scripts_traffic.get(decision.device)
         if not (traffic and choice.program.graph.heads):
             return choice.plans
-        # Uploads and downloads go on at once.
-        more = costs.of_moving(max(traffic), choice.program.config.backend) / choice.plain_seconds
-        return {
-            number: replace(plan, slowdown=plan.slowdown + more, moved=plan.moved + sum(traffic))
-            for number, plan in choice.plans.items()
-        }
+        backend, plain = choice.program.config.backend, choice.plain_seconds
+        return {number: with_traffic(plan, traffic, plain, backend) for number, plan in choice.plans.items()}
 
     def _publish(self, work: Work, decisions: Sequence[Decision], quietly: bool = False) -> None:
         runtime, invocations = self._runtime, work.snapshot.invocations

@@ -10,10 +10,15 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn, rnn
 
 import autofit
+from autofit import session
 from autofit.execution.executor import Executor
+from autofit.graph.memory import Backend
 from autofit.internals import places
+from autofit.planning.plan import Plan
+from autofit.residence.slices import Traffic
 from autofit.sizes import MIB, parse_size
 from autofit.stepping import reporting
+from autofit.stepping.describing import with_traffic
 from tests.support import card, nets
 from tests.support.isolation import isolated
 
@@ -66,14 +71,27 @@ def plan_of_large_weights(clips):
                 if clips:
                     gluon.utils.clip_global_norm(gradients, 1e-3)
                 trainer.step(len(x))
-            return trainer.plan, sum(4 * each.size for each in gradients if places.is_away(each))
+            away = [4 * each.size for each in gradients if places.is_away(each)]
+            return trainer.plan, away, session.running().runtime.keeper.scripts_traffic.get("gpu(0)")
 
 
 def test_the_cost_includes_what_the_script_does_to_gradients_on_the_host():
-    (plain, _), (clipped, away) = (card.on_card(plan_of_large_weights, clips) for clips in (False, True))
+    (plain, *_), (clipped, away, traffic) = (card.on_card(plan_of_large_weights, clips) for clips in (False, True))
     # They come for the norm, and come and go for the scaling.
-    assert away > 20 * MIB and clipped.moved - plain.moved == pytest.approx(3 * away, rel=0.05)
-    assert clipped.slowdown > 1.1 * plain.slowdown
+    assert sum(away) > 20 * MIB and clipped.moved - plain.moved == pytest.approx(3 * sum(away), rel=0.05)
+    assert traffic.operators == 2 * len(away) and clipped.slowdown != plain.slowdown
+
+
+@pytest.mark.parametrize(
+    ("traffic", "slowdown"),
+    [
+        (Traffic(120_000_000, 0, 1), 6),  # 10 ms on the bus, which plain Gluon is spared
+        (Traffic(0, 0, 111), 3),  # 10 ms of the script's thread, which plain Gluon takes too
+    ],
+)
+def test_the_scripts_transfers_raise_the_slowdown_and_its_operators_lower_it(traffic, slowdown):
+    plan, gpu = Plan((8,), False, 0, 0, "", slowdown=5.0), Backend(gpu=True, mkldnn=False)
+    assert with_traffic(plan, traffic, 0.01, gpu).slowdown == pytest.approx(slowdown, rel=0.02)
 
 
 def test_a_step_that_fits_costs_nothing():
