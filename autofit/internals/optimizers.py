@@ -13,6 +13,7 @@ from mxnet.gluon import Parameter, Trainer
 from mxnet.ndarray import NDArray
 
 from . import stores
+from .arrays import spec_of
 from .blocks import arrays_on
 
 # These are written as array arithmetic, and hold so many temporaries of a weight's size while they update it.
@@ -70,6 +71,13 @@ def updater_on(trainer: Trainer, ctx: mx.Context) -> Any:
     return trainer._updaters[trainer._contexts.index(ctx)] if is_own else None
 
 
+def buffer_bytes(trainer: Trainer, ctx: mx.Context, allocated: Callable[[int], int]) -> int:
+    """Of the store, on a device. The memory tracker counts a row-sparse weight's copy with the weight."""
+    merged = stores.merged_on(trainer, ctx)
+    dense = (each for at, each in _trained_weights(trainer, ctx).items() if at in merged and each.stype == "default")
+    return stores.copies_where_merged(trainer) * sum(allocated(spec_of(each).nbytes) for each in dense)
+
+
 def trainer_bytes(
     trainer: Trainer, ctx: mx.Context, allocated: Callable[[int], int], away: Container[Parameter] = ()
 ) -> TrainerBytes:
@@ -86,9 +94,7 @@ def trainer_bytes(
     is_elsewhere = hasattr(updater_on(trainer, ctx), "put_away") or (store.updates and store.is_remote)
     here = merged if store.updates else {at: each for at, each in padded.items() if trainer._params[at] not in away}
     total = 0 if is_elsewhere else state_bytes(trainer._optimizer, here.values())
-    # The memory tracker counts a row-sparse weight's copy with the weight.
-    dense = (size * np.dtype(dtype).itemsize for at, (size, dtype) in merged.items() if weights[at].stype == "default")
-    total += stores.copies_where_merged(trainer) * sum(dense)
+    total += buffer_bytes(trainer, ctx, allocated)
     return TrainerBytes(total, 0, update) if has_updated(trainer) else TrainerBytes(0, total, update)
 
 

@@ -8,13 +8,15 @@ from __future__ import annotations
 import gc
 import math
 import os
-from typing import NamedTuple
+import weakref
+from typing import Mapping, NamedTuple
 
 import mxnet as mx
 from mxnet.base import _LIB, check_call
 from mxnet.gluon import Trainer
 
 _LARGEST_FOR_LOCAL_UPDATES = 1 << 24  # elements
+_replaced: weakref.WeakKeyDictionary[mx.kv.KVStore, Mapping[mx.Context, int]] = weakref.WeakKeyDictionary()
 
 
 class Store(NamedTuple):
@@ -95,13 +97,19 @@ def _on_the_host(kind: str) -> str:
     return kind.replace("_device", "") if "dist" in kind else "local"
 
 
-def sum_on_the_host(trainer: Trainer) -> None:
-    """Replaces the store by the kind that keeps nothing on the cards. One card needs none."""
+def left_behind(ctx: mx.Context) -> int:
+    """The bytes in the buffers of replaced stores that the script still holds."""
+    return sum(buffers.get(ctx, 0) for buffers in _replaced.values())
+
+
+def sum_on_the_host(trainer: Trainer, buffers: Mapping[mx.Context, int]) -> None:
+    """Replaces the store, which has such buffers, by the kind that keeps nothing on the cards. One card needs none."""
     store, old = store_of(trainer), trainer._kvstore
     is_needed = len(trainer._contexts) > 1
     kind = _on_the_host(store.kind) if is_needed else None
     trainer._kvstore_params.update(kvstore=kind, update_on_kvstore=store.updates and is_needed)
     if old is not None:
+        _replaced[old] = buffers
         trainer._reset_kvstore()
         trainer._init_kvstore()
         if store.updates:
@@ -110,6 +118,7 @@ def sum_on_the_host(trainer: Trainer) -> None:
                 key: updater.sync_state_context(each, mx.cpu()) for key, each in old._updater.states.items()
             }
             updater.states_synced = dict.fromkeys(updater.states, False)
+            old._updater.states = updater.states  # or a script that holds the store would keep them on the card
     share_counts(trainer)
 
 

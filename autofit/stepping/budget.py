@@ -14,7 +14,7 @@ from mxnet.ndarray import NDArray
 
 from ..devices import recovery
 from ..devices.accounts import Account
-from ..internals import blocks, native, optimizers, places
+from ..internals import blocks, native, optimizers, places, stores
 from ..internals.arrays import computing_device, spec_of
 from ..internals.nesting import nbytes
 from ..options import Options
@@ -184,7 +184,7 @@ class MemoryTracker:
             states = [optimizers.trainer_bytes(trainer, ctx, account.backend.allocated, away) for trainer in trainers]
         others = set(self._tape.params).union(self.initialised if account.name in self.crowded else ()) - own
         not_yet, update = sum(each.later for each in states), max((each.update for each in states), default=0)
-        optimizer = sum(each.now for each in states) + not_yet
+        optimizer = sum(each.now for each in states) + not_yet + stores.left_behind(ctx)
         return Persistent(size(own, 0), size(own, 1), optimizer, not_yet, update, size(others, 0) + size(others, 1))
 
     def limit(self, device: str, own: int | None = None) -> int | None:

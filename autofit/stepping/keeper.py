@@ -143,7 +143,11 @@ class Keeper:
         if any(str(ctx) in self.crowded for ctx in optimizers.devices_of(trainer)) and stores.takes_the_cards(trainer):
             if (hindrance := stores.hindrance(trainer)) is not None:
                 raise explanations.store_needs_the_cards(hindrance)
-            stores.sum_on_the_host(trainer)
+            accounts = (self._tracker.account(str(ctx)) for ctx in optimizers.devices_of(trainer))
+            buffers = {
+                each.ctx: optimizers.buffer_bytes(trainer, each.ctx, each.backend.allocated) for each in accounts
+            }
+            stores.sum_on_the_host(trainer, buffers if optimizers.has_updated(trainer) else {})
             self._changed()
 
     def lend(self, params: Iterable[Parameter | None]) -> None:

@@ -13,6 +13,8 @@ import pytest
 from mxnet import autograd, gluon, nd
 
 import autofit
+from autofit import session
+from autofit.devices import recovery
 from autofit.sizes import MIB
 from tests.support import card, nets, simgpu
 
@@ -138,6 +140,25 @@ def with_a_store_on_one_card():
 
 def test_one_card_does_without_the_scripts_store():
     judge(with_a_store_on_one_card)
+
+
+def taken_and_counted_after_leaving_a_store(is_held):
+    with mx.gpu(), autofit.enable():
+        net, store, runtime = initialised(deep()), mx.kv.create("device"), session.running().runtime
+        trainer = gluon.Trainer(net.collect_params(), "adam", {"epsilon": 1e-3}, store)
+        store = store if is_held else None
+        train(net, of_deep, trainer=trainer)
+        runtime.keeper.crowd("gpu(0)")
+        recovery.settle(mx.gpu())
+        return card.read().held / MIB - card.FIXED_MIB, runtime.tracker.budget("gpu(0)").present / MIB
+
+
+@pytest.mark.parametrize("is_held", [True, False])
+def test_a_replaced_store_keeps_only_its_buffers_and_they_count_while_the_script_holds_it(is_held):
+    taken, counted = card.on_card(taken_and_counted_after_leaving_a_store, is_held, mib=8000)
+    weights = 24
+    assert taken == pytest.approx((2 + is_held) * weights, abs=4)
+    assert counted == pytest.approx(taken + 2 * weights, abs=4)  # Adam's state is to come back
 
 
 TOO_LARGE = """
