@@ -24,6 +24,7 @@ def main():
     add("--share", type=float, action="append", help="only this one, which may be any; can be repeated")
     add("--again", choices=("fitted", "all"), help="repeat these runs, though they are on file")
     add("--all-rows", action="store_true", help="also print each run's peak, plan, distances and time to start")
+    add("--floors", type=int, default=1, metavar="N", help="draw the floor so many times, and print its spread")
     add("--timeout", type=int, default=900, metavar="SECONDS", help="for each run (%(default)s)")
     add("--pause-while", type=_path, metavar="FILE", help="start no run while this file exists")
     args = parser.parse_args()
@@ -41,6 +42,7 @@ def main():
     for name in names:
         for size in [args.size] if args.size else SHARES:
             runs.measure(name, size, args.share or SHARES[size], args.again)
+            runs.draw_floors(name, args.floors * (size == "small"))
     print(table.tables(board.read(args.out), args.all_rows))
 
 

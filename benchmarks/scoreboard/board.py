@@ -12,7 +12,7 @@ from .scripts import SCRIPTS
 
 
 def read(folder):
-    """The latest result of each script, size and run. A run is "plain", "pace", "floor" or a share."""
+    """The latest result of each script, size and run. A run is "plain", "pace", "floor", "floor-N" or a share."""
     path = folder / "results.jsonl"
     results = map(json.loads, path.read_text().splitlines() if path.exists() else [])
     return {(each["script"], each["size"], each["run"]): each for each in results}
@@ -61,10 +61,15 @@ class Board:
         plain = self._result(name, size, "plain", again == "all")
         if plain["failure"]:
             return
-        if size == "small" and self._result(name, size, "floor", again == "all", is_perturbed=True)["failure"]:
+        if size == "small" and self._result(name, size, "floor", again == "all", noise_seed=0)["failure"]:
             return
         if size == "real":  # without a pool every array costs a call of the driver, so the plain run is no yardstick
             self._result(name, size, "pace", again == "all", room_mib=running.LARGE_CARD_MIB)
         for share in shares:
             bound = {"room_mib" if size == "real" else "limit_mib": int(share * plain["peak_mib"])}
             self._result(name, size, str(share), bool(again), is_fitted=True, **bound)
+
+    def draw_floors(self, name, count):
+        """With other noise than the first, by which alone a run is judged."""
+        for seed in range(1, count):
+            self._result(name, "small", f"floor-{seed}", noise_seed=seed)

@@ -102,7 +102,7 @@ def _end_after_failure():
         timer.start()
 
 
-def start(folder, started, batches, has_values, is_perturbed):
+def start(folder, started, batches, has_values, noise_seed):
     _end_after_failure()
     stand_ins.seed()
     stand_ins.stay_offline()
@@ -113,8 +113,8 @@ def start(folder, started, batches, has_values, is_perturbed):
         os.environ["MXNET_GPU_MEM_POOL_TYPE"] = "Unpooled"  # Faster R-CNN has set its own
     else:
         stand_ins.read_zeros()
-    if is_perturbed:
-        stand_ins.perturb_weights()
+    if noise_seed is not None:
+        stand_ins.perturb_weights(noise_seed)
         stand_ins.reverse_rows()
     found, plans, values, stopwatch = {"updates": 0}, {}, Values(), Stopwatch()
 

@@ -65,7 +65,7 @@ def _failure(status, output, seconds):
     return (errors[-1] if errors else f"exit status {status}") if status else ""
 
 
-def run(script, checkout, size, stem, seconds, is_fitted=False, is_perturbed=False, room_mib=None, limit_mib=None):
+def run(script, checkout, size, stem, seconds, is_fitted=False, noise_seed=None, room_mib=None, limit_mib=None):
     """Returns what was measured. The output is kept as `stem`.log, and at the small size the values as `stem`.npz."""
     if missing := [name for name in script.imports if not importlib.util.find_spec(name)]:
         return {"failure": f"needs {', '.join(missing)}"}
@@ -79,7 +79,7 @@ def run(script, checkout, size, stem, seconds, is_fitted=False, is_perturbed=Fal
         arguments = f"{script.arguments} {chosen.arguments}".format(batch=chosen.batch, epochs=_EPOCHS[size]).split()
         started = time.time()
         probe = {"folder": name, "started": started, "batches": chosen.batches}
-        probe.update(has_values=size == "small", is_perturbed=is_perturbed)
+        probe.update(has_values=size == "small", noise_seed=noise_seed)
         variables = {**_environment(home, path, stem.parent), **_card(size, room_mib)}
         variables["SCOREBOARD"] = json.dumps({"script": str(link), "probe": probe})
         command = [sys.executable, *launcher, link, *arguments]

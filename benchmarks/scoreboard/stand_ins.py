@@ -106,9 +106,9 @@ def reverse_rows():
         wrap(mx.io.MXDataIter, name)(lambda get, records: flipped(get(records)))
 
 
-def perturb_weights():
+def perturb_weights(seed):
     """Moves each initial weight by about one rounding error: 1e-7 of itself, or 1e-3 in float16."""
-    noise, waiting = np.random.RandomState(0), set()
+    noise, waiting = np.random.RandomState(seed), set()
 
     def perturb(param):
         values = param.list_data()[0].asnumpy()

@@ -1,5 +1,7 @@
 """The results as tables, with a verdict on each run."""
 
+import statistics
+
 from tabulate import tabulate
 
 from ..batchnorm.training import is_within
@@ -116,14 +118,28 @@ def _counts(results, size, share):
     return size, share, len(runs), len(finished), sum(not each for each in faults)
 
 
+def _spreads(results):
+    """Of the floors that have been drawn more than once."""
+    rows = []
+    for name in SCRIPTS:
+        floors = [each for (script, _, run), each in results.items() if script == name and run.startswith("floor")]
+        drawn = [each["distances"] for each in floors if not each["failure"]]
+        for kind in drawn[0] if drawn[1:] else ():
+            values = [each[kind] for each in drawn]
+            rows.append([name, kind, len(values), *(f"{pick(values):.1e}" for pick in (min, statistics.median, max))])
+    headers = "Script", "Floor of", "Draws", "Least", "Median", "Most"
+    return tabulate(rows, headers, "github", disable_numparse=True) if rows else ""
+
+
 def tables(results, has_all_rows=False):
-    runs = {(size, run) for _, size, run in results if run not in ("plain", *_YARDSTICKS.values())}
+    runs = {(size, run) for _, size, run in results if run[0].isdigit()}
     shares = {size: sorted((run for its, run in runs if its == size), key=float)[::-1] for size in _YARDSTICKS}
     real, small = shares["real"], shares["small"]
     counts = [_counts(results, size, share) for size in shares for share in shares[size]]
     made = [
         tabulate(counts, ("Size", "Share", "Run", "Finish", "Without a fault"), "github", disable_numparse=True),
         _table(results, "real", real, _slowdowns, ["Need, MiB", "Plain step, ms", *real]),
+        _spreads(results),
     ]
     if has_all_rows:
         distances = "Share", "Plan", "Peak, MiB", "Gradient or scores (floor)", "Weights (floor)"
