@@ -150,6 +150,7 @@ def taken_and_counted_after_leaving_a_store(is_held):
         train(net, of_deep, trainer=trainer)
         runtime.keeper.crowd("gpu(0)")
         recovery.settle(mx.gpu())
+        mx.gpu().empty_cache()
         return card.read().held / MIB - card.FIXED_MIB, runtime.tracker.budget("gpu(0)").present / MIB
 
 
