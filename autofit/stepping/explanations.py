@@ -174,6 +174,13 @@ def lacks_room_outside(nbytes: int, outside: Outside) -> str:
     )
 
 
+def after_a_failure() -> str:
+    return (
+        " An allocation has failed in this process, and MXNet may have lost memory to that for good. A new process, "
+        f"with a {_name('memory_limit')} that avoids the failure, may fit on this device."
+    )
+
+
 def host_is_too_small(nbytes: int, outside: Outside) -> DoesNotFitError:
     return DoesNotFitError(
         f"The weights, gradients and optimizer state do not fit the card, and the host cannot take the rest: that is "

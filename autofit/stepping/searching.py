@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Callable, Iterator
 
+from ..devices import recovery
 from ..execution import workspaces
 from ..execution.check import Status
 from ..internals.storage import without_collecting
@@ -173,6 +174,8 @@ class Search:
             remedy = self._lacks_room_outside + explanations.other_remedy(options, self._graph)
             with self._runtime.reporter.progress(lambda: "looking for the least limit that works"):
                 least = self._outlook().least(budget.total, self._program.need)
+            if recovery.record.count and least.budget.total > budget.capacity:
+                remedy += explanations.after_a_failure()
             raise explanations.nothing_fits(least, budget, batch, remedy)
 
     def _warnings(self, plan: Plan) -> Iterator[tuple[str, Callable[[], str]]]:

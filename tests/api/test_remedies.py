@@ -83,6 +83,17 @@ def pictures(rows, side, live=False):
     )
 
 
+def a_picture_after_a_leak():
+    """MXNet never frees an array that is dropped while it carries a failure."""
+    train(ready(lambda: nn.Dense(10)), numbers(4, 4), labels(10, 4))
+    lost = nd.zeros(128 * MIB)
+    lost += nd.zeros(512 * MIB).max()
+    del lost
+    with pytest.raises(mx.MXNetError):
+        nd.waitall()
+    return pictures(1, 640)
+
+
 one_huge_picture = functools.partial(pictures, 1, 256)
 live_batchnorm = functools.partial(pictures, 32, 48, live=True)
 
@@ -192,10 +203,14 @@ class TestMoreMemory:
     def test_a_small_card_is_told_how_much_larger_it_must_be(self, options):
         script, mib = functools.partial(pictures, 1, 640), 480
         refusal = on_card(script, mib, {}, **options).refusal
-        assert "memory_limit" not in refusal
+        assert "memory_limit" not in refusal and "has failed" not in refusal
         takes, gives = map(parse_size, re.search("That takes (.+?), and the device can give (.+?):", refusal).groups())
         larger = mib + int((takes - gives) / 0.94) // MIB + 2  # the pool's reserve is 5% of a card, and autofit's 0.5%
         assert on_card(script, larger, {}, **options).said == ""
+
+    def test_memory_that_a_failure_has_leaked_is_not_blamed_on_the_card_alone(self):
+        assert "A new process" in on_card(a_picture_after_a_leak, 1024, {}, remember=False).refusal
+        assert on_card(functools.partial(pictures, 1, 640), 1024, {}, memory_limit="600MiB").said == ""
 
     def test_autofit_run_is_offered_a_flag(self, tmp_path):
         path = tmp_path / "train.py"
