@@ -5,11 +5,13 @@ from __future__ import annotations
 import argparse
 import ast
 import contextlib
+import faulthandler
 import functools
 import io
 import itertools
 import json
 import math
+import os
 import re
 import sys
 import warnings
@@ -182,13 +184,19 @@ def _report(args: argparse.Namespace) -> str:
     return text
 
 
+def _die_at_once_in_a_crash() -> None:
+    """MXNet's handler of SIGSEGV calls `exit`, which can deadlock. It is not installed where there is one already."""
+    faulthandler.enable(os.open(os.devnull, os.O_WRONLY))
+
+
 def _report_unless_it_crashes(args: argparse.Namespace) -> str | None:
     from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
     from multiprocessing import get_context
 
     if "mxnet" in sys.modules:  # a fork would lose its threads and its cards
         return _report(args)
-    with contextlib.suppress(BrokenProcessPool), ProcessPoolExecutor(1, get_context("fork")) as pool:
+    pool = ProcessPoolExecutor(1, get_context("fork"), initializer=_die_at_once_in_a_crash)
+    with contextlib.suppress(BrokenProcessPool), pool:
         return pool.submit(_report, args).result()
     return None
 

@@ -250,13 +250,15 @@ def test_a_function_that_turns_on_the_numpy_interface(reports):
 
 
 CRASHING = """
-import os, signal
+import ctypes
 import mxnet as mx
 
 class Crashing(mx.gluon.nn.Dense):
     def forward(self, x):
         if type(x) is mx.nd.NDArray and x.shape[0] == 3:
-            os.kill(os.getpid(), signal.SIGSEGV)
+            libc = ctypes.CDLL(None)
+            libc.on_exit(libc.pause, None)  # after a crash, `exit` may wait for a lock that nobody will release
+            ctypes.string_at(0)
         return super().forward(x)
 
 def build():
