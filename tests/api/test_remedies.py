@@ -14,6 +14,7 @@ from mxnet import autograd, gluon, nd
 from mxnet.gluon import nn
 
 import autofit
+from autofit.devices import recovery
 from autofit.errors import AutofitError, AutofitWarning
 from autofit.sizes import parse_size
 from benchmarks.programs.measuring import UNPOOLED, Gauge
@@ -86,11 +87,14 @@ def pictures(rows, side, live=False):
 def a_picture_after_a_leak():
     """MXNet never frees an array that is dropped while it carries a failure."""
     train(ready(lambda: nn.Dense(10)), numbers(4, 4), labels(10, 4))
-    lost = nd.zeros(128 * MIB)
-    lost += nd.zeros(512 * MIB).max()
-    del lost
-    with pytest.raises(mx.MXNetError):
-        nd.waitall()
+    # The engine's own hold on the array may outlast the wait that clears the failure, and then nothing is lost.
+    while mx.context.gpu_memory_info()[0] > 512 * MIB:
+        lost = nd.zeros(128 * MIB)
+        lost += nd.zeros(512 * MIB).max()
+        del lost
+        with pytest.raises(mx.MXNetError):
+            nd.waitall()
+        recovery.settle(mx.gpu())
     return pictures(1, 640)
 
 
