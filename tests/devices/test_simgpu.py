@@ -1,5 +1,6 @@
 """The simulated card's own test: plain Gluon gives the CPU's values on it, and a card's known ways show."""
 
+import functools
 import os
 import signal
 import time
@@ -83,6 +84,46 @@ def mask_follows_the_seed(cudnn_off):
 @pytest.mark.parametrize("cudnn_off", [False, True])
 def test_only_cudnns_dropout_ignores_the_seed(cudnn_off):
     assert on_card(mask_follows_the_seed, cudnn_off) == cudnn_off
+
+
+def on_used_memory(action):
+    """An operator's first workspace comes from the pool, which here holds only blocks that other arrays have filled."""
+    used = [nd.full(1024, -3e7, GPU) for _ in range(16)]
+    nd.waitall()
+    used.clear()
+    nd.waitall()
+    return action().asnumpy().tolist()
+
+
+def gathered(last=3):
+    return nd.gather_nd(nd.arange(5, ctx=GPU), nd.array([[1, last]], GPU))
+
+
+def taken():
+    return nd.take(nd.arange(5, ctx=GPU), nd.array([1, 3], GPU), mode="raise")
+
+
+def drawn():
+    return mx.np.random.normal(mx.np.array([1, 3], ctx=GPU), mx.np.zeros(2, ctx=GPU))
+
+
+@pytest.mark.parametrize("action", [gathered, taken, drawn])
+def test_an_operators_check_does_not_read_what_its_workspace_held_before(action):
+    assert on_card(on_used_memory, action) == [1, 3]
+
+
+def test_an_index_that_is_out_of_bounds_is_still_refused():
+    with pytest.raises(AssertionError, match="index 5 is out of bounds"):
+        on_card(on_used_memory, functools.partial(gathered, 5))
+
+
+def drawn_with_shares(shares):
+    return mx.np.random.multinomial(1, mx.np.array(shares, ctx=GPU)).asnumpy()
+
+
+def test_an_operators_check_reads_its_inputs():
+    with pytest.raises(AssertionError, match=r"np_multinomial_op\.cu"):
+        on_card(drawn_with_shares, [0.9, 0.9, 0.1])
 
 
 def errors_after_one_refusal():

@@ -33,6 +33,7 @@ static pid_t owner;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static __thread int current, last_error;
 static __thread Scope scope;
+static Twin *twin;
 
 Scope *simgpu_scope(void) { return &scope; }
 
@@ -193,7 +194,11 @@ int cudaMemcpy2DAsync(char *to, size_t to_pitch, const char *from, size_t from_p
     for (size_t row = 0; kind == DEVICE_TO_HOST && row < height; row++) zero(to + row * to_pitch, width);
     return 0;
   }
-  if (!scope.in_operator || kind == DEVICE_TO_HOST)
+  /* An operator's GPU code reads back what its kernels found, such as a bad index. They have not run, so it gets zeros,
+   * which mean that nothing was found. The CPU's code then makes the same check. */
+  if (kind == DEVICE_TO_HOST && scope.inputs && !twin->is_within(scope.inputs, from))
+    for (size_t row = 0; row < height; row++) memset(to + row * to_pitch, 0, width);
+  else if (!scope.in_operator || kind == DEVICE_TO_HOST)
     for (size_t row = 0; row < height; row++) memmove(to + row * to_pitch, from + row * from_pitch, width);
   return 0;
 }
@@ -280,7 +285,6 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Card *card, unsigned *n, Process *pr
 /* ---- MXNet's functions that launch kernels outside any operator. Preloading puts these in front of them. ---- */
 
 void *simgpu_mxnet;
-static Twin *twin;
 
 typedef struct { int type, id; } Context;
 typedef struct { Context context; void *stream, *auxiliary; char is_bulk; } RunContext;
