@@ -1,15 +1,18 @@
 """Copies of running statistics, for a step that may have to be redone.
 
 A copy is queued like any operator, so a failed allocation before it makes the engine skip it. A fence then has the
-engine skip whatever would move those statistics too, and a mark at the copy's end tells whether it was made.
+engine skip whatever would move those statistics too, and a mark at the copy's end tells whether it was made. That
+mark is each copy's own, because the pool may hand out the memory of an older copy.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import Callable, Sequence
+import itertools
+from typing import Callable, Iterator, Sequence
 
 import numpy as np
+from mxnet import autograd
 from mxnet.ndarray import NDArray
 
 from ..graph.nodes import Operator, Spec
@@ -19,17 +22,22 @@ from ..internals.calling import invoke
 from ..tracing.tape import Tensor
 
 _JOIN = Operator("Concat", {"dim": 0})
+_MARKS = -32768.0 - 32 * np.arange(512)  # exact in float16, and unlike what other arrays hold
 
 
-def _filled(size: int, dtype: np.dtype, device: str, number: int) -> NDArray:
-    """Allocated here and now, and filled without a workspace: no other operator's failure can make this one fail."""
-    filling = Operator("_full", {"shape": (size,), "value": number, "ctx": device, "dtype": dtype.name})
-    return invoke(filling, [], allocated(Spec((size,), dtype, device)))[0]
+def _zeros(spec: Spec) -> NDArray:
+    """Allocated here and now, and filled without a workspace."""
+    filling = Operator("_full", {"shape": spec.shape, "value": 0, "ctx": spec.device, "dtype": spec.dtype.name})
+    return invoke(filling, [], allocated(spec))[0]
 
 
 @functools.lru_cache(maxsize=None)
-def _mark(dtype: np.dtype, device: str) -> NDArray:
-    return _filled(1, dtype, device, 1)
+def _marks(dtype: np.dtype, device: str) -> Iterator[tuple[float, NDArray]]:
+    """Each as a number and on the device. They come from the host, since kernels fail after a failed allocation."""
+    table = allocated(Spec(_MARKS.shape, dtype, device))
+    set_values(table, _MARKS)
+    with autograd.pause():
+        return itertools.cycle([(number, table._slice(at, at + 1)) for at, number in enumerate(_MARKS)])
 
 
 def saved_statistics(tensors: Sequence[Tensor]) -> Callable[[], None] | None:
@@ -40,17 +48,18 @@ def saved_statistics(tensors: Sequence[Tensor]) -> Callable[[], None] | None:
             groups.setdefault((tensor.spec.dtype, tensor.spec.device), []).append(tensor.array.detach())
     copies = []
     for kind, arrays in groups.items():
-        copy = _filled(sum(each.size for each in arrays) + 1, *kind, 0)
-        invoke(_JOIN, [*arrays, _mark(*kind)], copy)
+        number, mark = next(_marks(*kind))
+        copy = _zeros(Spec((sum(each.size for each in arrays) + 1,), *kind))
+        invoke(_JOIN, [*arrays, mark], copy)
         if fences.can_fence():
             # Another device's threads may be held up by a SyncBatchNorm.
             fences.fence(fences.variables([copy, *arrays]), ctx=copy.ctx)
-        copies.append((arrays, copy))
+        copies.append((arrays, copy, number))
 
     def restore() -> None:
-        for arrays, copy in copies:
-            *values, was_made = np.split(copy.asnumpy(), np.cumsum([each.size for each in arrays]))
-            for array, its_values in zip(arrays, values) if was_made else ():
+        for arrays, copy, number in copies:
+            *values, found = np.split(copy.asnumpy(), np.cumsum([each.size for each in arrays]))
+            for array, its_values in zip(arrays, values) if found == number else ():
                 set_values(array, its_values)
 
     return restore if copies else None

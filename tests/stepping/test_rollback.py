@@ -1,5 +1,6 @@
 """A step that is redone is all or nothing. AUTOFIT_TEST_ALL_WAYS refuses every request in turn, in every way."""
 
+import contextlib
 import itertools
 import pickle
 import time
@@ -11,7 +12,9 @@ from mxnet import gluon, nd
 from mxnet.gluon import nn
 
 import autofit
-from autofit.internals import storage
+from autofit.internals import arrays, storage
+from autofit.stepping.rollback import saved_statistics
+from autofit.tracing.tape import Tensor
 from tests.support import card, memcap, nets, scenarios
 from tests.support.card import on_card
 from tests.support.isolation import isolated
@@ -135,3 +138,29 @@ def losing_the_card_halfway(mode, is_fitted):
 def test_on_a_card_that_loses_its_memory_in_forward(mode):
     got, want = (on_card(losing_the_card_halfway, mode, is_fitted, seconds=60) for is_fitted in (True, False))
     assert all(nets.error(got[name], want[name]) < 1e-3 for name in want)
+
+
+def restored_after_a_refusal(dtype, has_older_copy):
+    """CUDA's last error fails every later operator, so the copy is not made. Its memory has held other things."""
+    statistics = nd.ones(8, mx.gpu(), dtype)
+    tensor = Tensor(arrays.spec_of(statistics))
+    tensor.data = statistics
+    older = saved_statistics([tensor]) if has_older_copy else None
+    statistics += 1
+    nd.waitall()
+    for _ in range(8):  # each of the engine's threads has its own last error
+        with pytest.raises(mx.MXNetError, match="out of memory"):
+            nd.ones(1 << 30, mx.gpu()).wait_to_read()
+    del older
+    with contextlib.suppress(mx.MXNetError):
+        nd.waitall()
+    restore = saved_statistics([tensor])
+    with contextlib.suppress(mx.MXNetError):
+        nd.waitall()
+    restore()
+    return statistics.asnumpy().tolist()
+
+
+@pytest.mark.parametrize(("dtype", "has_older_copy"), [("float32", True), ("float32", False), ("float16", True)])
+def test_a_copy_that_was_not_made_is_not_put_back(dtype, has_older_copy):
+    assert on_card(restored_after_a_refusal, dtype, has_older_copy) == [2] * 8
