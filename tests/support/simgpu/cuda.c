@@ -76,6 +76,8 @@ int cudaMalloc(void **address, size_t size) {
   if (fits) {
     *address = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (*address == MAP_FAILED) perror("simgpu: the host cannot back this card"), abort();
+    /* A driver does not clear memory. These bytes are NaN, so that a use of them shows; large blocks would take too long. */
+    if (size <= 16 * MIB && !is_too_large(size)) memset(*address, 0xff, size);
     Entry *entry = malloc(sizeof *entry);
     *entry = (Entry){*address, size, current};
     tsearch(entry, &blocks, by_address);
