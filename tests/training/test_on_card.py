@@ -19,6 +19,7 @@ from autofit import session
 from autofit.devices.gpu import Gpu
 from autofit.devices.recovery import record
 from autofit.execution import workspaces
+from autofit.planning import timing
 from autofit.sizes import MIB
 from tests.execution.test_check import FAULTY, WORDS, name_of, run
 from tests.planning.test_layer_by_layer import smooth
@@ -32,6 +33,7 @@ LARGE = 16_000
 class Steps(NamedTuple):
     plans: list
     allocations: list
+    seconds: list  # of modelled work, where the card has its clock
     figures: card.Figures
 
 
@@ -42,9 +44,10 @@ def zoo_steps(name, mode, is_fitted, batches):
     with mx.gpu():
         net = nets.ready(lambda: vision.get_model(name), mode)
         trainer = autofit.Trainer(net, "nag") if is_fitted else gluon.Trainer(net.collect_params(), "nag")
-        plans, allocations = [], []
+        plans, allocations, seconds = [], [], []
         for rows in batches:
             before, x = card.read().allocations, nd.zeros((abs(rows), 3, 224, 224))
+            busy = sum(card.busy_seconds())
             if rows > 0:
                 nets.backward(net, x, nd.zeros(rows))
                 trainer.step(rows)
@@ -54,7 +57,8 @@ def zoo_steps(name, mode, is_fitted, batches):
             nd.waitall()
             plans.append(getattr(trainer, "plan", None))
             allocations.append(card.read().allocations - before)
-    return Steps(plans, allocations, card.read())
+            seconds.append(sum(card.busy_seconds()) - busy)
+    return Steps(plans, allocations, seconds, card.read())
 
 
 @functools.lru_cache(maxsize=None)
@@ -71,28 +75,43 @@ def fitted_steps(name, mode, share, batches, pool="Naive", env=()):
 
 @pytest.mark.parametrize("mode", ["imperative", "static"])
 def test_what_plain_gluon_can_train_stays_whole_after_validation_and_a_short_batch(mode):
-    plans, _, figures = fitted_steps("resnet18_v1", mode, 1.0, [64, 64, 23, -64, -17, 64, 64])
+    plans, *_, figures = fitted_steps("resnet18_v1", mode, 1.0, [64, 64, 23, -64, -17, 64, 64])
     assert {plan.reason for plan in plans} == {"the whole batch fits"} and not figures.refusals
 
 
 @pytest.mark.parametrize("pool, container", [("Naive", 0), ("Round", 1)])
 def test_validation_leaves_a_plan_its_room(pool, container):
     env = {"SIMGPU_CONTAINER": container}
-    plans, _, figures = fitted_steps("resnet18_v1", "static", 0.6, [64, -64, -64, 64], pool, env)
+    plans, *_, figures = fitted_steps("resnet18_v1", "static", 0.6, [64, -64, -64, 64], pool, env)
     assert plans[0] == plans[-1] and plans[0].recompute and plans[0].is_exact and not figures.refusals
 
 
-@pytest.mark.parametrize("name, share", [("squeezenet1.1", 0.5), ("resnet18_v1", 0.3)])
-@pytest.mark.sampled(1)
-def test_a_steady_step_leaves_the_driver_alone(name, share):
+def test_a_steady_step_leaves_the_driver_alone():
     """The engine's threads race, and a new overlap costs a block once. A pool that is emptied costs hundreds."""
-    plans, allocations, figures = fitted_steps(name, "static", share, [64] * 8)
+    plans, allocations, _, figures = fitted_steps("squeezenet1.1", "static", 0.5, [64] * 8)
     assert len(plans[-1].sizes) > 1 and min(allocations[3:]) == 0 and sum(allocations[3:]) < 30
-    assert figures.searches <= 2 * plain_figures(name, "static").searches and not figures.refusals
+    assert figures.searches <= 2 * plain_figures("squeezenet1.1", "static").searches and not figures.refusals
+
+
+def steady_work(driver_call):
+    """The card's modelled seconds in a step, and its allocations, if the planner expects this of a driver's call."""
+    with mock.patch.object(timing, "DRIVER_CALL", driver_call):
+        steps = zoo_steps("resnet18_v1", "static", True, [64] * 6)
+    assert not steps.figures.refusals
+    return min(steps.seconds[3:]), min(steps.allocations[3:])
+
+
+def test_a_plan_refills_the_pool_where_one_that_does_not_is_slower():
+    mib = card_with(0.3 * (plain_figures("resnet18_v1", "static").peak - FIXED_MIB * MIB))
+    (chosen, refills), (lean, none) = (
+        card.on_card(steady_work, each, mib=mib, env=card.CLOCKED) for each in (timing.DRIVER_CALL, 0.01)
+    )
+    assert none == 0 < refills < 150
+    assert chosen + 2 * refills * timing.DRIVER_CALL < lean
 
 
 def test_a_workspace_that_jumps_at_a_size_that_no_trial_has_run():
-    plans, _, figures = fitted_steps("resnet18_v1", "static", 0.8, [8, 64, 64], env={"SIMGPU_FAST_FROM_ROWS": 20})
+    plans, *_, figures = fitted_steps("resnet18_v1", "static", 0.8, [8, 64, 64], env={"SIMGPU_FAST_FROM_ROWS": 20})
     assert plans[-1].is_exact and not figures.refusals
 
 
