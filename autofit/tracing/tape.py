@@ -273,8 +273,9 @@ class Tape:
         return bool(self._stored)
 
     def stored_in(self, storages: Iterable[int]) -> list[Tensor]:
+        """Each once, though an operator may name an array both as its input and as its output."""
         with held(self._storing):
-            found = [(tensor, each) for each in storages for tensor in self._by_storage.get(each, ())]
+            found = [(tensor, each) for each in dict.fromkeys(storages) for tensor in self._by_storage.get(each, ())]
         return [tensor for tensor, storage in found if tensor.storage == storage and tensor.data is not None]
 
     def add(self, call: Call) -> None:

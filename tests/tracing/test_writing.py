@@ -1,6 +1,5 @@
 """Writes in place, by every route: to deferred arrays, to their views, and to what they were made from."""
 
-import itertools
 import tempfile
 
 import mxnet as mx
@@ -12,7 +11,6 @@ from autofit.errors import AutofitError
 from tests.support import differential
 from tests.support.differential import CLASSES, FEATURES, ROWS, STRATEGIES, deep_mlp, idiom
 from tests.support.nets import cross_entropy, numbers
-from tests.support.sampling import ALL_WAYS
 
 
 def pull(array):
@@ -72,15 +70,9 @@ def writing(route, target, moment):
     return step
 
 
-def writes():
-    """Each route to each target, at moments that take turns. AUTOFIT_TEST_ALL_WAYS asks for both."""
-    moments = ["before backward", "after backward"]
-    for at, (route, target) in enumerate(itertools.product(ROUTES, TARGETS)):
-        for moment in moments if ALL_WAYS else [moments[at % 2]]:
-            yield route, target, moment
-
-
-@pytest.mark.parametrize(("route", "target", "moment"), writes())
+@pytest.mark.parametrize("moment", ["before backward", "after backward"])
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("route", ROUTES)
 def test_a_write_gives_the_plain_result(route, target, moment):
     step = writing(route, target, moment)
     for strategy in ("fits", "both"):
