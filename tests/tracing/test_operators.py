@@ -43,7 +43,7 @@ def test_a_custom_operator_runs_once_and_whole(s):
     s.see(loss, list(CALLS))
 
 
-@idiom
+@idiom(modes=["imperative", "hybrid"])  # with `static_alloc` it fails in plain Gluon
 def test_foreach(s):
     def running_sum(F, x):
         return F.contrib.foreach(lambda row, total: (F.tanh(row + total), (row + total) / 2), x, x.mean(axis=0))[0]
