@@ -40,7 +40,6 @@ class AllocationFailed(OutOfMemoryError, mx.MXNetError):
 
 class _Record:
     count = 0
-    handled = 0  # the failures up to this one have been answered, by a retry or by a new batch
     is_updating = False  # an update may still be in the engine
     is_spoiled = False  # the last backward pass did not finish
     is_in_collective = False  # an operator may be waiting for its peer on another device, which a wait would hold back
@@ -48,6 +47,7 @@ class _Record:
 
     def __init__(self) -> None:
         self.callers: set[int] = set()  # the threads that have made calls since the last update
+        self.unanswered: set[int] = set()  # the failures, by their count, that no retry or new batch has made good
 
 
 record = _Record()
@@ -74,6 +74,7 @@ def translate(error: Exception) -> Exception:
     native.forget_workspaces()
     native.restart_engine()
     record.count += 1
+    record.unanswered.add(record.count)
     failure = AllocationFailed(error)
     failure.__cause__ = error
     return failure
@@ -96,19 +97,20 @@ def wait() -> None:
 def settle(ctx: mx.Context) -> None:
     """Waits, also for the arrays that the engine frees just after it reports its last operator done."""
     wait()
-    mx.nd.zeros(1, ctx)
-    wait()
+    with contextlib.suppress(AllocationFailed), attempt():  # nobody reads this array
+        mx.nd.zeros(1, ctx)
 
 
 def start_afresh() -> None:
-    record.handled, record.is_spoiled, record.is_doubted, record.is_in_collective = record.count, False, False, False
+    record.is_spoiled = record.is_doubted = record.is_in_collective = False
+    record.unanswered.clear()
     record.callers.clear()
 
 
 def begin_training_call() -> None:
     record.callers.add(threading.get_ident())
     if len(record.callers) == 1:
-        record.handled = record.count
+        record.unanswered.clear()
 
 
 def note_update() -> None:
@@ -124,7 +126,7 @@ def gradient_at_stake() -> Iterator[None]:
 
 
 def refuse_if_unanswered() -> None:
-    if record.count != record.handled:
+    if record.unanswered:
         raise AllocationFailed("the script went on after it, with arrays that may never have been computed")
 
 
@@ -146,7 +148,7 @@ def answer(count_before: int) -> None:
     """The caller takes on the failures since that count."""
     if record.count != count_before:
         record.is_doubted |= len(record.callers) > 1
-        record.handled += record.count - count_before
+        record.unanswered.difference_update(range(count_before + 1, record.count + 1))
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ Much is caught at the C function, which every route reaches, however it was impo
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -29,7 +30,8 @@ Original = Callable[..., Any]
 _COMPILED = "_call_cached_op"
 _HOROVOD = "horovod.mxnet.mpi_ops"
 _GRAD_REQS = {0: "null", 1: "write", 3: "add"}
-_wait_for_all = _LIB.MXNDArrayWaitAll
+_wait_for_all, _wait_to_read = _LIB.MXNDArrayWaitAll, _LIB.MXNDArrayWaitToRead
+_excused: collections.deque[NDArray] = collections.deque(maxlen=256)
 # For each C function that writes to arrays, the argument that is one of them or a list of them. None: it is not told.
 _WRITERS = {
     "MXNDArraySyncCopyFromCPU": 0,
@@ -348,8 +350,17 @@ def noting_modules(note: Callable[[], None]) -> ContextManager[None]:
     return patched(mx.module.Module, "bind", through(bind))
 
 
+def excuse(arrays: Iterable[NDArray]) -> None:
+    """Nobody will read these, so a failure to make them is not for the next `wait_for_all` to report."""
+    _excused.extend(arrays)
+
+
 def wait_for_all() -> None:
     """`nd.waitall`, past autofit's patch."""
+    with contextlib.suppress(IndexError):
+        while True:
+            array = _excused.popleft()
+            _wait_to_read(array.handle)  # which clears that array's error alone
     check_call(_wait_for_all())
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from mxnet.gluon import Parameter, Trainer
 from mxnet.ndarray import NDArray
 
-from . import stores
+from . import hooks, stores
 from .arrays import spec_of
 from .blocks import arrays_on
 
@@ -49,6 +49,7 @@ def state_bytes(optimizer: mx.optimizer.Optimizer, weights: Iterable[tuple[int, 
         if dtype not in per_element:
             sample = mx.nd.zeros((8, 8), mx.cpu(), dtype=dtype)
             state = _arrays_in(optimizer.create_state_multi_precision(0, sample))
+            hooks.excuse([sample, *state])
             per_element[dtype] = sum(array.size * np.dtype(array.dtype).itemsize for array in state) / sample.size
         total += size * per_element[dtype]
     return int(total)

@@ -12,6 +12,7 @@ from mxnet import gluon, nd
 from mxnet.gluon import nn
 
 import autofit
+from autofit.devices import recovery
 from autofit.internals import arrays, storage
 from autofit.stepping.rollback import saved_statistics
 from autofit.tracing.tape import Tensor
@@ -91,6 +92,21 @@ def test_after_any_refused_request_all_state_is_plain_gluons(mode, strategy, ste
     assert refusals >= 6  # all the requests of a static graph
 
 
+def first_step_after_refusals():
+    scenarios.quiet()
+    memcap.count_from(32 << 10)
+    options, (want, _) = {"recompute": True, "remember": False}, trained("hybrid", None, 0)
+    trained("hybrid", options, 0)
+    tries = [trained("hybrid", options, 0, nth)[0] for nth in range(1, 8)]
+    return max(nets.error(got[name], want[name]) for got in tries for name in want), memcap.refusals()
+
+
+def test_a_refused_array_that_nobody_reads_costs_no_step():
+    """A first step begins with samples of the optimizer's state, and with arrays that only drain the engine."""
+    error, refusals = isolated(first_step_after_refusals)
+    assert error < 1e-4 and refusals == 7
+
+
 class Towers(gluon.Block):
     def __init__(self):
         super().__init__()
@@ -164,3 +180,24 @@ def restored_after_a_refusal(dtype, has_older_copy):
 @pytest.mark.parametrize(("dtype", "has_older_copy"), [("float32", True), ("float32", False), ("float16", True)])
 def test_a_copy_that_was_not_made_is_not_put_back(dtype, has_older_copy):
     assert on_card(restored_after_a_refusal, dtype, has_older_copy) == [2] * 8
+
+
+def refused_in_nested_attempts(has_earlier_failure):
+    def fail():
+        memcap.refuse_nth(1)
+        nd.zeros(1 << 20)
+        recovery.wait()
+
+    memcap.count_from(32 << 10)
+    if has_earlier_failure:
+        with pytest.raises(recovery.AllocationFailed):
+            fail()
+    with pytest.raises(recovery.AllocationFailed), recovery.attempt(), recovery.attempt():
+        fail()
+    recovery.refuse_if_unanswered()
+
+
+def test_nested_attempts_answer_for_their_own_failure_and_no_other():
+    isolated(refused_in_nested_attempts, False)
+    with pytest.raises(AssertionError, match="the script went on after it"):
+        isolated(refused_in_nested_attempts, True)
