@@ -97,7 +97,7 @@ def wait() -> None:
 def settle(ctx: mx.Context) -> None:
     """Waits, also for the arrays that the engine frees just after it reports its last operator done."""
     wait()
-    with contextlib.suppress(AllocationFailed), attempt():  # nobody reads this array
+    with attempt():  # nobody reads this array, so its failure spoils nothing
         mx.nd.zeros(1, ctx)
 
 

@@ -21,6 +21,7 @@ from mxnet.ndarray import NDArray, register
 from mxnet.ndarray._internal import CachedOp
 
 from . import graphs
+from .arrays import allocated, spec_of
 from .interrupts import interruptible
 from .native import storage_id
 from .patching import patched
@@ -351,7 +352,7 @@ def noting_modules(note: Callable[[], None]) -> ContextManager[None]:
 
 
 def excuse(arrays: Iterable[NDArray]) -> None:
-    """Nobody will read these, so a failure to make them is not for the next `wait_for_all` to report."""
+    """Nobody will read these, so the next `wait_for_all` does not report a passing failure to make them."""
     _excused.extend(arrays)
 
 
@@ -360,7 +361,8 @@ def wait_for_all() -> None:
     with contextlib.suppress(IndexError):
         while True:
             array = _excused.popleft()
-            _wait_to_read(array.handle)  # which clears that array's error alone
+            if _wait_to_read(array.handle):  # which clears that array's error alone
+                allocated(spec_of(array))  # raises if memory stays so short, where MKLDNN would crash next
     check_call(_wait_for_all())
 
 
