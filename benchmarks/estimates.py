@@ -98,11 +98,13 @@ def estimated_on_card(*args):
         return estimated(*args)
 
 
-def judge_on_card(name):
+def judge_on_card(name, readings=1):
+    """The truth is the least of the readings, since memory that the engine frees late only adds to a peak."""
+
     def run(function, *args, **env):
         return card.on_card(function, name, *args, mib=CARD_MIB, env={**WITHOUT_VALUES, **env})
 
-    truth = run(peak_on_card, NETS[name].rows, MXNET_GPU_MEM_POOL_TYPE="Unpooled")
+    truth = min(run(peak_on_card, NETS[name].rows, MXNET_GPU_MEM_POOL_TYPE="Unpooled") for _ in range(readings))
     row = {"net": name, "batch": NETS[name].rows, "true MiB": round(truth / memcap.MIB)}
     for method in METHODS:
         peak, rows = run(estimated_on_card, method, truth)

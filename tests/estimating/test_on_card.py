@@ -18,7 +18,7 @@ def test_both_methods_count_the_pools_rounding(name):
 
 
 def test_max_batch_leaves_room_for_a_fused_rnns_last_step():
-    row = judge_on_card("GRU, fused")
+    row = judge_on_card("GRU, fused", readings=5)
     assert all(int(row[f"max_batch, {method}"]) < row["batch"] for method in METHODS), row
 
 
