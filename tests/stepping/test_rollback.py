@@ -1,6 +1,5 @@
 """A step that is redone is all or nothing. AUTOFIT_TEST_ALL_WAYS refuses every request in turn, in every way."""
 
-import contextlib
 import itertools
 import pickle
 import time
@@ -13,7 +12,7 @@ from mxnet.gluon import nn
 
 import autofit
 from autofit.devices import recovery
-from autofit.internals import arrays, storage
+from autofit.internals import arrays, hooks, storage
 from autofit.stepping.rollback import saved_statistics
 from autofit.tracing.tape import Tensor
 from tests.support import card, memcap, nets, scenarios
@@ -168,11 +167,9 @@ def restored_after_a_refusal(dtype, has_older_copy):
         with pytest.raises(mx.MXNetError, match="out of memory"):
             nd.ones(1 << 30, mx.gpu()).wait_to_read()
     del older
-    with contextlib.suppress(mx.MXNetError):
-        nd.waitall()
+    hooks.drain()
     restore = saved_statistics([tensor])
-    with contextlib.suppress(mx.MXNetError):
-        nd.waitall()
+    hooks.drain()
     restore()
     return statistics.asnumpy().tolist()
 

@@ -192,15 +192,14 @@ int cudaMemcpy2DAsync(char *to, size_t to_pitch, const char *from, size_t from_p
                       int kind) {
   if (kind == HOST_TO_DEVICE || kind == DEVICE_TO_HOST)
     simgpu_queue(kind == HOST_TO_DEVICE ? TO_CARD : TO_HOST, KERNEL_SECONDS + width * height / PCIE_BYTES_A_SECOND);
-  if (is_too_large(width * height)) { /* not copied, so that offloading takes no real memory */
+  /* An operator's GPU code reads back what its kernels found, such as a bad index. They have not run, so it gets zeros,
+   * which mean that nothing was found. The CPU's code then makes the same check. */
+  int is_unwritten = kind == DEVICE_TO_HOST && scope.inputs && !twin->is_within(scope.inputs, from);
+  if (is_unwritten || is_too_large(width * height)) { /* a large array is not copied, so offloading takes no real memory */
     for (size_t row = 0; kind == DEVICE_TO_HOST && row < height; row++) zero(to + row * to_pitch, width);
     return 0;
   }
-  /* An operator's GPU code reads back what its kernels found, such as a bad index. They have not run, so it gets zeros,
-   * which mean that nothing was found. The CPU's code then makes the same check. */
-  if (kind == DEVICE_TO_HOST && scope.inputs && !twin->is_within(scope.inputs, from))
-    for (size_t row = 0; row < height; row++) memset(to + row * to_pitch, 0, width);
-  else if (!scope.in_operator || kind == DEVICE_TO_HOST)
+  if (!scope.in_operator || kind == DEVICE_TO_HOST)
     for (size_t row = 0; row < height; row++) memmove(to + row * to_pitch, from + row * from_pitch, width);
   return 0;
 }
